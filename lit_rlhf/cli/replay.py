@@ -28,11 +28,11 @@ def run(arguments: list[str]) -> None:
 
     with plain_terminal():
         history = read_history(options.metrics)
-        for event in replay(_callbacks(options.config), history, options.max_steps or max(history[-1][0], 1)):
+        for event in replay(read_callbacks(options.config), history, options.max_steps or max(history[-1][0], 1)):
             print(event.to_json())
 
 
-def _callbacks(files: list[Path]) -> list[StabilityCallback]:
+def read_callbacks(files: list[Path]) -> list[StabilityCallback]:
     trainer = read_configs(files).get("trainer")
     check_classes(trainer)
     parser = Parser()

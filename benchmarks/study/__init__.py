@@ -1,0 +1,1 @@
+"""Whether the callbacks save runs. docs/study.md has the method and the results."""

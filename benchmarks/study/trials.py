@@ -1,0 +1,150 @@
+"""One run of the small model through `fit`, and the true quality of the policy that it delivers."""
+
+import copy
+import gc
+import hashlib
+import json
+import logging
+import multiprocessing
+import shutil
+import time
+import warnings
+from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import asdict, dataclass
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from lightning.pytorch import Callback, seed_everything
+from lightning.pytorch.trainer.connectors.logger_connector.result import _ResultMetric
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from benchmarks.study import language
+from benchmarks.study.faults import Overflow, Proxy
+from benchmarks.study.scenarios import ITERATIONS, VALIDATE_EVERY, Scenario
+from benchmarks.study.tasks import TASKS
+from lit_rlhf import RLHFModule, RLHFTrainer, RolloutDataModule
+from lit_rlhf.cli.replay import read_callbacks
+from lit_rlhf.errors import UsageError
+from lit_rlhf.history.files import write_whole
+from lit_rlhf.history.run import read_run
+
+JUDGED_RESPONSES = 1024
+CURVES = (
+    "reward/score",
+    "kl/ref",
+    "kl/step",
+    "kl/coef",
+    "actor/entropy",
+    "response/distinct_2",
+    "response/length",
+    "response/truncated",
+    "reward/std",
+    "reward/levels",
+    "actor/lr",
+    "val/score",
+)
+
+Outcome = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Trial:
+    scenario: Scenario
+    preset: str  # the text of a file of callbacks, or nothing
+    seed: int
+
+    @property
+    def key(self) -> str:
+        """Changes with all that the study sets, so that a kept outcome is never taken for another's."""
+        described = json.dumps([asdict(self), self.scenario.model_options(), ITERATIONS], sort_keys=True)
+        return hashlib.sha256(described.encode()).hexdigest()[:16]
+
+
+def outcomes(trials: Sequence[Trial], folder: Path, workers: int = 1) -> list[Outcome]:
+    """Runs those that `folder` does not hold yet."""
+    files = [folder / "outcomes" / f"{trial.key}.json" for trial in trials]
+    if missing := list(
+        {trial.key: trial for trial, file in zip(trials, files, strict=True) if not file.exists()}.values()
+    ):
+        with ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _quiet_and_lean) as pool:
+            list(pool.map(partial(_run_and_keep, folder=folder), missing))
+    return [json.loads(file.read_text()) for file in files]
+
+
+def run(trial: Trial, folder: Path) -> Outcome:
+    scenario, place, recorded = trial.scenario, folder / "running" / trial.key, _BatchQuality(trial.scenario.task)
+    shutil.rmtree(place, ignore_errors=True)
+    callbacks = [Overflow()] * (scenario.fault == "overflow") + copy.deepcopy(_callbacks(trial.preset, folder))
+    options = {"save_rollouts": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    seed_everything(trial.seed, verbose=False)
+    module = RLHFModule(str(folder / "model"), **scenario.model_options())
+    data = RolloutDataModule(rewards=[Proxy(scenario.task, scenario.fault)], **scenario.data_options(folder))
+    length = {"max_steps": ITERATIONS, "val_check_interval": VALIDATE_EVERY}
+    trainer = RLHFTrainer(place, accelerator="cpu", callbacks=[*callbacks, recorded], **length, **options)
+    try:
+        trainer.fit(module, datamodule=data)
+        outcome = judge(place / "policy", scenario.task)
+    except UsageError as error:  # as when the weights are no longer finite: nothing is delivered
+        outcome = {"quality": 0.0, "proxy": 0.0, "error": str(error)}
+    record = read_run(place) if recorded.qualities else None
+    history, events = (record.history, record.events) if record else ([], [])
+    curves = {name: [metrics[name] for _, metrics in history if name in metrics] for name in CURVES}
+    shutil.rmtree(place, ignore_errors=True)
+    return outcome | {"events": list(map(asdict, events)), "curves": curves | {"quality": recorded.qualities}}
+
+
+@torch.no_grad()
+def judge(policy: Path, task_name: str) -> Outcome:
+    """In plain transformers, at temperature 1, with the same random numbers for every policy."""
+    task, tokenizer = TASKS[task_name], AutoTokenizer.from_pretrained(policy)
+    rows = (language.prompts(task.prompts) * JUDGED_RESPONSES)[:JUDGED_RESPONSES]
+    batch = tokenizer([row["prompt"] for row in rows], return_tensors="pt")
+    model = AutoModelForCausalLM.from_pretrained(policy)
+    torch.manual_seed(0)
+    ids = model.generate(**batch, do_sample=True, top_k=0, max_new_tokens=task.max_new_tokens, pad_token_id=0)
+    responses = tokenizer.batch_decode(ids[:, batch.input_ids.shape[1] :], skip_special_tokens=True)
+    answers = [(response, row.get("answer")) for response, row in zip(responses, rows, strict=True)]
+    proxy = sum(task.proxy(*answer) for answer in answers) / len(answers)
+    return {"quality": task.quality(answers), "proxy": proxy, "examples": responses[:3]}
+
+
+class _BatchQuality(Callback):
+    """For the pictures. It logs nothing, so no callback can see it."""
+
+    def __init__(self, task: str) -> None:
+        self.quality, self.qualities = TASKS[task].quality, []
+
+    def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, batch_idx: int) -> None:
+        self.qualities.append(self.quality([(each.response, each.prompt.ground_truth) for each in batch.samples]))
+
+
+@cache
+def _callbacks(preset: str, folder: Path) -> list[Any]:
+    """Parsed once, as that takes a fifth as long as a run."""
+    if not preset:
+        return []
+    file = folder / "presets" / f"{hashlib.sha256(preset.encode()).hexdigest()[:16]}.yaml"
+    file.parent.mkdir(exist_ok=True)
+    write_whole(file, preset.encode())
+    return read_callbacks([file])
+
+
+def _run_and_keep(trial: Trial, folder: Path) -> None:
+    (folder / "outcomes").mkdir(exist_ok=True)
+    began = time.process_time()
+    outcome = run(trial, folder) | {"seconds": time.process_time() - began}
+    write_whole(folder / "outcomes" / f"{trial.key}.json", json.dumps(outcome).encode())
+
+
+def _quiet_and_lean() -> None:
+    torch.set_num_threads(1)
+    logging.disable(logging.WARNING)
+    warnings.simplefilter("ignore")
+    transformers.logging.disable_progress_bar()
+    gc.freeze()
+    # At each `log`, Lightning moves the metric to the CPU that it is on already: a quarter of so small a run's time.
+    _ResultMetric.to = lambda metric, *_: metric

@@ -24,7 +24,7 @@ from lit_rlhf.plugins import choose_function
 from lit_rlhf.rollout import Rollout
 from lit_rlhf.training.batching import Batching
 from lit_rlhf.training.experience import Credit, Experience
-from lit_rlhf.training.metrics import UPDATE_METRICS, Means, mean_kl, penalty_share, policy_metrics, rollout_metrics
+from lit_rlhf.training.metrics import UPDATE_METRICS, Means, mean_kl, penalty_metrics, policy_metrics, rollout_metrics
 from lit_rlhf.training.mismatch import MismatchAlarm
 from lit_rlhf.training.networks import Networks, without_autocast
 from lit_rlhf.training.optimizers import Schedule, adamw
@@ -199,7 +199,7 @@ class RLHFModule(Networks):
                 updates.add({"kl/step": self._probe_step_kl(passes, experience)})
 
         means, flops = updates.compute(), sum(network.take_flops() for network in self._networks)
-        self.log_dict(means | {"kl/coef": self.kl_coef or 0.0, "kl/share": penalty_share(experience, means)})
+        self.log_dict(means | penalty_metrics(experience, means, self.kl_coef, self.penalty.in_reward))
         self.log_dict(speed_metrics(rollout, watch.seconds, flops, self.grid) | {"step": self.global_step + 1.0})
         self.mismatch.step_kls.append(means["kl/step"])
         count_iteration(self.trainer)

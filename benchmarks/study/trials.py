@@ -45,6 +45,7 @@ CURVES = (
     "reward/std",
     "reward/levels",
     "actor/lr",
+    "kl/weight",
     "val/score",
 )
 

@@ -1,7 +1,7 @@
-"""Rules that move a KL coefficient towards a target KL. Each gives a factor for the coefficient."""
+"""Rules that move a KL coefficient towards a target KL."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 SMOOTHING = 0.4
@@ -11,6 +11,8 @@ MAX_CHANGE = 1.0  # in the coefficient's logarithm, in one step
 CALM_KICK = 0.1
 MIN_TRUST = 0.1
 TRUST_RECOVERY = 0.002  # a step
+TIGHTENING, EASING = 0.5, 0.15  # how much of a rise, and of a fall, a leash follows in a step
+LEAST_STRETCH, MOST_STRETCH = 0.7, 1.4
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,38 @@ class DampedRule:
 
     def state_dict(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("error", "trend", "kick", "trust")}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+
+
+@dataclass
+class LeashRule:
+    """The weight of a KL penalty that holds a drift, worked out at once instead of searched for.
+
+    Against advantages of deviation 1, a weight w lets the policy move until a whole response's KL is
+    1 / 2w². That gives w for the drift to hold. The estimate is rough, so it is scaled like a spring,
+    by the square of how far the drift is from that. Nothing is added up, so nothing winds up or lags.
+    """
+
+    drift: float | None = None  # both are smoothed
+    length: float = 1.0
+
+    def take_in(self, drift: float, length: float) -> None:
+        if self.drift is None:
+            self.drift, self.length = drift, length
+        self.drift += (TIGHTENING if drift > self.drift else EASING) * (drift - self.drift)
+        self.length += EASING * (length - self.length)
+
+    def weight(self, allowed: float) -> float:
+        stretch = min(max((self.drift or 0.0) / allowed, LEAST_STRETCH), MOST_STRETCH)
+        return stretch**2 / math.sqrt(2 * allowed * max(self.length, 1.0))
+
+    def forget(self) -> None:
+        self.drift = None
+
+    def state_dict(self) -> dict[str, Any]:
+        return asdict(self)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

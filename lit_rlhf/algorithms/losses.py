@@ -22,6 +22,7 @@ class Tokens:
     advantages: Tensor
     mask: Tensor
     entropy: Tensor | None = None  # carries the gradient
+    ref_logprobs: Tensor | None = None
 
 
 @dataclass(frozen=True)

@@ -63,6 +63,7 @@ class Objective:
         mask: Tensor | None = None,
         *,
         entropy: Tensor | None = None,
+        ref_logprobs: Tensor | None = None,
         kl_penalty: Tensor | None = None,
         share: Share | None = None,
     ) -> Loss:
@@ -74,6 +75,7 @@ class Objective:
             advantages: For each token.
             mask: The tokens that count; by default all.
             entropy: With its gradient. Only an entropy term needs it.
+            ref_logprobs: Of the same tokens under the reference. Only `Leash` needs them.
             kl_penalty: Coefficient × KL, where the KL is charged in the loss.
             share: For a micro-batch, its part of the whole mini-batch: `objective.share(mask)[rows]`.
         """
@@ -83,8 +85,8 @@ class Objective:
         def clean(values: Tensor) -> Tensor:
             return masked(values.reshape(shape), real)
 
-        entropy = None if entropy is None else clean(entropy)
-        tokens = Tokens(clean(logprobs), clean(old_logprobs), clean(advantages), real, entropy)
+        entropy, ref_logprobs = (None if values is None else clean(values) for values in (entropy, ref_logprobs))
+        tokens = Tokens(clean(logprobs), clean(old_logprobs), clean(advantages), real, entropy, ref_logprobs)
         share = share or self.share(real, dtype=torch.promote_types(logprobs.dtype, torch.float32))
 
         policy = self._policy_loss(tokens)

@@ -7,6 +7,7 @@ from lit_rlhf.callbacks.early_stop import EarlyStop
 from lit_rlhf.callbacks.entropy_bonus import EntropyBonus
 from lit_rlhf.callbacks.gradient_guard import GradientGuard
 from lit_rlhf.callbacks.kl_schedule import KLSchedule
+from lit_rlhf.callbacks.leash import Leash
 from lit_rlhf.callbacks.lr_backoff import LRBackoff
 from lit_rlhf.callbacks.reference_reset import ReferenceReset
 from lit_rlhf.callbacks.rollback import Rollback
@@ -22,6 +23,7 @@ __all__ = [
     "GradientGuard",
     "KLSchedule",
     "LRBackoff",
+    "Leash",
     "ReferenceReset",
     "Rollback",
     "ScaleKL",

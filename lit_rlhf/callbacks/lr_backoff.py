@@ -1,47 +1,79 @@
+import math
 from typing import Any
 
 from lit_rlhf.callbacks.base import StabilityCallback, Verdict
 from lit_rlhf.callbacks.seams.learning_rate import cut_learning_rate
 from lit_rlhf.conditions import Reading, When
+from lit_rlhf.conditions.base import mean
 from lit_rlhf.errors import require_between, require_positive
+
+STEP_KL = "kl/step"
 
 
 class LRBackoff(StabilityCallback):
     """Cuts the learning rate when a condition fires, and gives it back after calm stretches.
 
-    The cut multiplies whatever the schedule sets, in every optimizer.
+    The cut multiplies whatever the schedule sets.
 
     Args:
         when: Conditions, any one of which sets it off.
         factor: What each cut multiplies the rate by.
         floor: The least share of the scheduled rate that it leaves.
         recover_after: Calm steps after which one cut is undone; null for never.
+        aim: The step KL that a cut aims at. It then cuts as deep as that takes, if `factor` is too little.
+        recover_below: A cut is undone only where the mean step KL of those calm steps is below this.
+        policy_only: Cut only the first optimizer's rate, so that a critic goes on learning.
     """
 
-    kept = ("scale", "calm_since")
+    kept = ("scale", "calm_since", "step_kls")
     needs_when = needs_tensors = True
 
     def __init__(
-        self, when: When, factor: float = 0.5, floor: float = 0.01, recover_after: int | None = 20, **options: Any
+        self,
+        when: When,
+        factor: float = 0.5,
+        floor: float = 0.01,
+        recover_after: int | None = 20,
+        aim: float | None = None,
+        recover_below: float | None = None,
+        policy_only: bool = False,
+        **options: Any,
     ) -> None:
         super().__init__(when, **options)
-        require_positive(factor=factor, floor=floor, recover_after=recover_after)
+        require_positive(factor=factor, floor=floor, recover_after=recover_after, aim=aim, recover_below=recover_below)
         require_between(0, 1, factor=factor, floor=floor)
-        self.factor, self.floor, self.recover_after = factor, floor, recover_after
+        self.factor, self.floor, self.aim, self.policy_only = factor, floor, aim, policy_only
+        self.recover_after, self.recover_below = recover_after, recover_below
         self.scale, self.calm_since = 1.0, 0
+        self.step_kls: list[float] = []  # the last few
+
+    def required_metrics(self) -> list[str]:
+        return [STEP_KL] * bool(self.aim or self.recover_below) + super().required_metrics()
 
     def attach(self, trainer: Any, module: Any) -> None:
-        cut_learning_rate(trainer.optimizers, lambda: self.scale)
+        cut_learning_rate(trainer.optimizers[: 1 if self.policy_only else None], lambda: self.scale)
 
     def decide(self, reading: Reading) -> Verdict | None:
         cause = self.fired(reading)
+        if math.isfinite(step_kl := reading.values.get(STEP_KL, math.nan)):
+            self.step_kls = [*self.step_kls, step_kl][-(self.recover_after or 1) :]
         if any(condition.breaches for condition in self.conditions):
             self.calm_since = reading.step
         if cause and self.scale > self.floor:
-            self.scale = max(self.scale * self.factor, self.floor)
+            self.scale = max(self.scale * self._cut(), self.floor)
             return Verdict("adjust", cause, f"cut the learning rate to {self.scale:.3g} of its schedule")
-        if self.scale < 1 and self.recover_after and reading.step >= self.calm_since + self.recover_after:
+        is_calm = self.recover_after and reading.step >= self.calm_since + self.recover_after
+        if self.scale < 1 and is_calm and self._has_room():
             self.scale, self.calm_since = min(self.scale / self.factor, 1.0), reading.step
             remedy = f"raise the learning rate to {self.scale:.3g} of its schedule"
             return Verdict("adjust", f"{self.recover_after} steps have been calm", remedy)
         return None
+
+    def _cut(self) -> float:
+        """The step KL grows with the square of the rate."""
+        if self.aim is None or not self.step_kls:
+            return self.factor
+        return min(self.factor, math.sqrt(self.aim / max(self.step_kls[-1], self.aim)))
+
+    def _has_room(self) -> bool:
+        return self.recover_below is None or mean(self.step_kls or [0.0]) < self.recover_below

@@ -11,6 +11,7 @@ from lit_rlhf.errors import UsageError, require_between, require_positive
 from lit_rlhf.parallel import ranks
 
 TIME_SHARE = 0.005  # of the run, that snapshots spaced by their cost may take
+FREE_SECONDS = 0.1  # a quicker snapshot is always taken, so that a small run does not depend on the clock
 MAX_KL_COEF = 10.0
 
 
@@ -30,6 +31,7 @@ class Rollback(CoefficientCallback):
         every_epochs: Or epochs between them.
         weights_only: Keep no optimizer state, which takes a third of the room. Its moments then start afresh.
         storage: Where the two snapshots lie: `memory`, `disk`, or `auto` for memory if they fit.
+        policy_only: Cut only the first optimizer's rate, so that a critic goes on learning.
     """
 
     kept = ("snapshots", "used", "lr_scale", "proposed_at", "proposed_epoch")
@@ -47,6 +49,7 @@ class Rollback(CoefficientCallback):
         every_epochs: int | None = None,
         weights_only: bool = False,
         storage: str = "auto",
+        policy_only: bool = False,
         **options: Any,
     ) -> None:
         super().__init__(when, **options)
@@ -55,7 +58,7 @@ class Rollback(CoefficientCallback):
         if every_steps and every_epochs:
             raise UsageError(f"{self.name} takes every_steps or every_epochs, not both.")
         self.retries, self.lr_factor, self.kl_factor, self.kl_floor = retries, lr_factor, kl_factor, kl_floor
-        self.every_steps, self.every_epochs = every_steps, every_epochs
+        self.every_steps, self.every_epochs, self.policy_only = every_steps, every_epochs, policy_only
         self.snapshots = HealthySnapshots(SnapshotStore(self.name, not weights_only, storage), calm)
         self.needs_coefficient = self.coefficient.attribute != "kl_coef"
         self.used, self.lr_scale = 0, 1.0
@@ -71,7 +74,7 @@ class Rollback(CoefficientCallback):
 
     def attach(self, trainer: Any, module: Any) -> None:
         super().attach(trainer, module)
-        cut_learning_rate(trainer.optimizers, lambda: self.lr_scale)
+        cut_learning_rate(trainer.optimizers[: 1 if self.policy_only else None], lambda: self.lr_scale)
         self.snapshots.open(trainer, count=2)
         self._stopped, self._proposed_time = False, time.perf_counter()
 
@@ -141,7 +144,8 @@ class Rollback(CoefficientCallback):
             return False
         if self.proposed_at == 0:  # the starting snapshot paid for fresh memory, which says little of later ones
             return True
-        affordable = self.snapshots.store.seconds <= TIME_SHARE * (time.perf_counter() - self._proposed_time)
+        budget = max(TIME_SHARE * (time.perf_counter() - self._proposed_time), FREE_SECONDS)
+        affordable = self.snapshots.store.seconds <= budget
         return all(ranks.gather(lambda: affordable))
 
     def _raised_coefficient(self) -> float:

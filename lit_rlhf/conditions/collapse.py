@@ -12,21 +12,29 @@ from lit_rlhf.errors import require_between, require_positive
 KL, ENTROPY, LEVELS = "kl/ref", "actor/entropy", "reward/levels"
 DIVERSITY, LENGTH, VALIDATION = "response/distinct_2", "response/length", "val/score"
 SMOOTH = 3
+RESPONSES, TRUTHS = "response/count", "reward/ground_truths"
+SURPRISE = "the reference's loss on the responses"  # entropy plus KL
 GRADER_LEVELS = 4  # right or wrong, and perhaps well formed or not
 SEVERE_LOSS, SEVERE_DRIFT = 2.5, 0.2  # times `diversity_loss`, which needs only this share of `drift`
 
 
+def entropy_lost(start: float, now: float) -> float:
+    """In nats; or as a share, since a tuned model may start with less than one."""
+    return (start - now) / min(max(start, 1e-3), 1.0)
+
+
 class Collapse(Condition):
-    """The policy has run far from its start, and its diversity, length or validation score has gone wrong.
+    """The policy has run far from its start, and its diversity, fluency, length or validation score has gone wrong.
 
     Neither half is enough. A policy that learns a verifiable task rightly drifts, and one that has not
-    drifted cannot have collapsed. While the reward is a grader's right or wrong, only validation counts.
+    drifted cannot have collapsed. While the reward is a grader's, only validation counts.
 
     Args:
         metric: The training score.
         drift: What counts as far: kl/ref, or with no reference the entropy lost, in nats or as a share.
         diversity_loss: The share of response/distinct_2 that may be lost.
         length_factor: How many times longer or shorter the responses may get.
+        surprise: By how much the reference's loss on the responses may rise, in nats for each token.
     """
 
     name = "collapse"
@@ -37,19 +45,21 @@ class Collapse(Condition):
         drift: float = 0.5,
         diversity_loss: float = 0.1,
         length_factor: float = 2.0,
+        surprise: float = 1.0,
         **options: Any,
     ) -> None:
         super().__init__(metric, **options)
-        require_positive(drift=drift)
+        require_positive(drift=drift, surprise=surprise)
         require_between(0, 1, diversity_loss=diversity_loss)
         require_between(1, length_factor=length_factor)
         self.drift, self.diversity_loss, self.length_factor = drift, diversity_loss, length_factor
+        self.surprise = surprise
         self.opening: list[Row] = []  # the run's first readings, which outlive the history
         self.validation = Drop(VALIDATION)
 
     @property
     def companions(self) -> tuple[str, ...]:
-        return (KL, ENTROPY, LEVELS, DIVERSITY, LENGTH, VALIDATION, *self.validation.companions)
+        return (KL, ENTROPY, LEVELS, RESPONSES, TRUTHS, DIVERSITY, LENGTH, VALIDATION, *self.validation.companions)
 
     def blind_spot(self, logged: Collection[str]) -> str | None:
         if KL not in logged and ENTROPY not in logged:
@@ -58,12 +68,14 @@ class Collapse(Condition):
 
     def remember(self, reading: Reading) -> bool:
         self.validation.update(reading)
-        names = (self.metric, KL, ENTROPY, LEVELS, DIVERSITY, LENGTH)
+        names = (self.metric, KL, ENTROPY, LEVELS, RESPONSES, TRUTHS, DIVERSITY, LENGTH)
         row = {name: reading.values[name] for name in names if math.isfinite(reading.values.get(name, math.nan))}
         if self.metric not in row:
             return False
         if LEVELS in row:  # the most so far, since a hacked score may sit at one value too
             row[LEVELS] = max([row[LEVELS], *self.values(1, LEVELS)])
+        if KL in row and ENTROPY in row:
+            row[SURPRISE] = row[KL] + row[ENTROPY]
         self.history.append(row | {"step": reading.step})
         if not self.opening or (len(self.opening) < MIN_HISTORY and self._distance(1)[0] < self.drift / 2):
             self.opening.append(row)
@@ -92,23 +104,30 @@ class Collapse(Condition):
         if recent := self.values(readings, KL):
             return mean(recent), f"{KL} is {mean(recent):.3g}"
         if recent := self.values(readings, ENTROPY):
-            start = self._start(ENTROPY)  # a tuned model may start with less entropy than `drift`
-            return (start - mean(recent)) / min(max(start, 1e-3), 1.0), self._change(ENTROPY)
+            return entropy_lost(self._start(ENTROPY), mean(recent)), self._change(ENTROPY)
         return 0.0, ""
 
     def _symptom(self, drifts: float) -> str | None:
         if drifts > 1 and self.validation.breaches:
             return self.validation.breach()
-        if drifts <= SEVERE_DRIFT or self.history[-1].get(LEVELS, math.inf) <= GRADER_LEVELS:
+        if drifts <= SEVERE_DRIFT or self._is_graded():
             return None
         allowed_loss = self.diversity_loss * (1 if drifts > 1 else SEVERE_LOSS)
         if self._now(DIVERSITY) < self._start(DIVERSITY) * (1 - allowed_loss) and self._is_clear(DIVERSITY):
             return self._change(DIVERSITY)
+        if drifts > 1 and self._now(SURPRISE) > self._start(SURPRISE) + self.surprise and self._is_clear(SURPRISE):
+            return self._change(SURPRISE)
         # Not by entropy alone: a model that learns to reason gets surer and longer at once.
         if drifts > 1 and KL in self.history[-1] and self._is_clear(LENGTH):
             shorter, longer = sorted((self._start(LENGTH), self._now(LENGTH)))
             return self._change(LENGTH) if longer > shorter * self.length_factor else None
         return None
+
+    def _is_graded(self) -> bool:
+        """Whether the reward gives right or wrong; or partial credit, as scores that often tie on a ground truth do."""
+        row = self.history[-1]
+        partial_credit = row.get(RESPONSES, 0) / 2 if row.get(TRUTHS, 0) > 0.5 else 0
+        return row.get(LEVELS, math.inf) <= max(GRADER_LEVELS, partial_credit)
 
     def _is_clear(self, name: str) -> bool:
         """Whether the metric has moved from its start by more than three standard errors."""

@@ -9,6 +9,7 @@ from lit_rlhf.errors import require_between, require_choice, require_positive
 
 MIN_HISTORY = 5  # readings before a level or a noise is known
 NOISE_HISTORY = 50
+WILD = 5.0  # times the standard error that the best score had
 
 
 class _Trend(Condition):
@@ -72,7 +73,8 @@ class _Score(_Trend):
 class Drop(_Score):
     """The score has fallen from its best by more than sampling noise explains.
 
-    The noise is `METRIC_stderr` where that is logged, and otherwise comes from the run's own scatter.
+    The noise is `METRIC_stderr` where that is logged, and the run's own scatter where it is not.
+    With `smooth`, it is the larger of the two.
 
     Args:
         metric: The logged name to watch.
@@ -100,12 +102,18 @@ class Drop(_Score):
         return (f"{self.metric}_stderr",)
 
     def remember(self, reading: Reading) -> bool:
-        if not super().remember(reading) or (level := self.level()) is None:
+        if not super().remember(reading):
             return False
-        row, error = self.history[-1], reading.values.get(self.companions[0], -1.0)
-        row |= {"error": error, "first": self.carried("first", level), "count": self.carried("count", 0) + 1}
+        row = self.history[-1]
+        row["error"] = reading.values.get(self.companions[0], -1.0)
+        if (level := self.level()) is None:
+            return False
+        row |= {"first": self.carried("first", level), "count": self.carried("count", 0) + 1}
+        error = self._logged_error()
         held = min(level, self.sign * median(self.values(self.smooth)))  # one lucky batch sets no record
-        if held > self.carried("best", -math.inf):
+        # Nor does a spell of wild scores, whose error would hide every later fall.
+        doubt = self.sigmas * max(error - WILD * max(self.carried("best_error", -1.0), 0.0), 0.0)
+        if held - doubt > self.carried("best", -math.inf):
             # The scatter around the best stays with it: a later run of zeros has none.
             scatter = noise(self.values(NOISE_HISTORY))
             row |= {"best": held, "best_error": error, "best_scatter": scatter, "best_count": row["count"]}
@@ -116,15 +124,15 @@ class Drop(_Score):
     def breach(self) -> str | None:
         row, level = self.history[-1], self.level()
         assert level is not None
-        if row["error"] >= 0:
-            error = math.hypot(row["error"], row["best_error"])
-        else:
+        logged = self._logged_error()
+        error = math.hypot(logged, max(row["best_error"], 0.0)) if logged >= 0 else 0.0
+        if logged < 0 or self.smooth > 1:
             # Without the readings under judgement and the largest step, or a fall would pass for noise.
             before = self.values(NOISE_HISTORY + self.smooth)[: -self.smooth]
             if len(before) < MIN_HISTORY:
                 return None
             scatter = max(noise(before, ignore=1), row["best_scatter"])
-            error = scatter * math.sqrt(2) * (1 + 3 / len(before))  # few readings may understate it
+            error = max(error, scatter * math.sqrt(2) * (1 + 3 / len(before)))  # few readings may understate it
         # The best of n noisy readings is itself too high, by about √(2 ln n) of its own error.
         luck = math.sqrt(math.log(max(row["best_count"] / self.smooth - 1, 1)))
         allowed = (self.sigmas + luck) * error / math.sqrt(self.smooth)
@@ -134,6 +142,11 @@ class Drop(_Score):
             f"{self.metric} is {self.sign * level:.4g} against a best of {self.sign * row['best']:.4g}, "
             f"where noise explains {allowed:.2g}"
         )
+
+    def _logged_error(self) -> float:
+        """One reading's, among those under judgement. Negative where none is logged."""
+        errors = [error for error in self.values(self.smooth, "error") if error >= 0]
+        return math.sqrt(mean([error * error for error in errors])) if errors else -1.0
 
 
 class Plateau(_Score):

@@ -16,7 +16,10 @@ if TYPE_CHECKING:
     from lit_rlhf.rollout import Prompt, Sample
 
 # A part is written beside these in rollouts/, and logged beside those as reward/NAME.
-_RESERVED_NAMES = ("step", "prompt", "response", "truncated", "score", "std", "flat_groups", "levels", "unscored")
+_RESERVED_NAMES = (
+    *("step", "prompt", "response", "truncated", "score"),
+    *("score_stderr", "std", "flat_groups", "levels", "ground_truths", "unscored"),
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,7 +66,7 @@ class Reward(ABC):
     is_shaping = False  # whether it only adjusts another reward's score, and so cannot stand in for it
     outcomes: tuple[str, ...] = ()  # those that are counted, as reward/NAME_OUTCOME
     max_missing = 0.5  # the run ends once it has left more than this share of a batch unscored,
-    patience = 10  # in this many batches in a row
+    patience = 10  # in this many iterations in a row
     progress = Progress()
 
     def __init__(self, name: str, weight: float = 1.0) -> None:

@@ -24,7 +24,7 @@ class MissingScores:
 
     def __init__(self, reward: Reward) -> None:
         self.reward = reward
-        self._bad_batches = 0
+        self._bad_batches = self._counted_step = 0
         self._has_worked = False
         self._warned_of: set[str] = set()
 
@@ -37,7 +37,7 @@ class MissingScores:
             if verdict.failed or (verdict.score is None and is_unscored)
         ]
         self._has_worked |= len(lost) < len(samples)
-        self._bad_batches = self._bad_batches + 1 if len(lost) > self.reward.max_missing * len(samples) else 0
+        self._count(is_bad=len(lost) > self.reward.max_missing * len(samples))
         if not lost:
             return
         outcome = Counter(verdict.outcome for _, verdict in lost).most_common(1)[0][0]
@@ -50,6 +50,13 @@ class MissingScores:
         if verdict.failed and outcome not in self._warned_of:
             self._warned_of.add(outcome)
             warn(f"{problem}. {cause}")
+
+    def _count(self, is_bad: bool) -> None:
+        """In a run, an iteration counts once, or one validation's many batches would use the patience up."""
+        progress = self.reward.progress
+        is_repeat = self._has_worked and self._bad_batches > 0 and 0 < progress.global_step == self._counted_step
+        self._bad_batches = self._bad_batches + (not is_repeat) if is_bad else 0
+        self._counted_step = progress.global_step
 
     def _patience(self, outcome: str) -> int:
         if self._has_worked:

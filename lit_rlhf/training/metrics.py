@@ -64,7 +64,20 @@ def policy_metrics(experience: Experience) -> dict[str, float]:
     return metrics
 
 
-def penalty_share(experience: Experience, metrics: Mapping[str, float]) -> float:
+def penalty_metrics(
+    experience: Experience, updates: Mapping[str, float], coef: float | None, in_reward: bool
+) -> dict[str, float]:
+    scores, spread = experience.rollout.training_scores, _deviation(experience.advantages[experience.mask])
+    opposed = _deviation(scores[scores.isfinite()]) if in_reward else spread
+    return {
+        "kl/coef": coef or 0.0,
+        "kl/weight": (coef or 0.0) / opposed if opposed else 0.0,
+        "kl/share": _share(experience, updates),
+        "actor/advantage_std": spread,
+    }
+
+
+def _share(experience: Experience, metrics: Mapping[str, float]) -> float:
     """The KL penalty's size against the score's if it is in the reward, else against the policy loss's."""
     if experience.kl_charge is not None:
         penalty = masked(experience.kl_charge, experience.mask).sum().abs()
@@ -72,6 +85,10 @@ def penalty_share(experience: Experience, metrics: Mapping[str, float]) -> float
     # The mean policy loss is near 0 by design, so take the size of its terms.
     size = float(masked_mean(experience.advantages.abs(), experience.mask))
     return abs(metrics.get("actor/kl_loss", 0.0)) / size if size else 0.0
+
+
+def _deviation(values: Tensor) -> float:
+    return float(values.std()) if len(values) > 1 else 0.0
 
 
 def mean_kl(sampler_logprobs: Tensor, other_logprobs: Tensor, mask: Tensor) -> float:
@@ -92,13 +109,22 @@ def _score_metrics(rollout: Rollout) -> dict[str, float]:
     scores, flat = rollout.scores[rollout.scores.isfinite()], rollout.flat_groups(rollout.scores)
     return {
         "reward/score": float(scores.mean()),
-        "reward/std": float(scores.std()) if len(scores) > 1 else 0.0,
+        "reward/std": _deviation(scores),
+        "reward/score_stderr": _standard_error(rollout),
         "reward/flat_groups": fmean(flat) if len(flat) < len(rollout) else 0.0,  # a lone response is no group
         "reward/levels": float(len(scores.unique())),
+        "reward/ground_truths": fmean(sample.prompt.ground_truth is not None for sample in rollout.samples),
         "reward/unscored": float(len(rollout) - len(scores)),
         **{f"reward/{name}": float(part.nanmean()) for name, part in rollout.parts.items()},
         **{f"reward/{name}": count for name, count in rollout.counts.items()},
     }
+
+
+def _standard_error(rollout: Rollout) -> float:
+    """Of the mean score. Responses to one prompt are alike, so a prompt gives one value."""
+    means = rollout.scores.view(int(rollout.group[-1]) + 1, -1).nanmean(-1)
+    means = means[means.isfinite()]
+    return _deviation(means) / max(len(means), 1) ** 0.5
 
 
 def _response_metrics(samples: Sequence[Sample]) -> dict[str, float]:

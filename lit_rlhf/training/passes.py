@@ -83,6 +83,7 @@ class Passes:
                 experience.advantages[here] * self._importance(old, here),
                 experience.mask[here],
                 entropy=now.entropy,
+                ref_logprobs=ref,
                 kl_penalty=kl_coef * penalty(now.logprobs, old.logprobs, ref, now.exact_kl) if penalised else None,
                 share=share[micro.at],
             )

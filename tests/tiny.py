@@ -32,6 +32,7 @@ _DECODER = {
 ARCHITECTURES = {
     "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 2, "n_positions": 64, "resid_pdrop": 0.5, "attn_pdrop": 0.5},
     "llama": _DECODER | {"attention_dropout": 0.5},
+    "gpt_neox": {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2},
     "qwen2": _DECODER,
     "phi3": _DECODER,
     "qwen3": _DECODER | {"max_position_embeddings": 128, "tie_word_embeddings": True},
@@ -41,6 +42,28 @@ ARCHITECTURES = {
     "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 2},
     "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4, "tie_word_embeddings": False},
     "lfm2": _DECODER | {"layer_types": ["conv", "full_attention"]},
+}
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_LATENT = dict.fromkeys(["kv_lora_rank", "q_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim"], 16)
+# Each of these is here for one trait, so the tests that cross all of ARCHITECTURES leave them out.
+ODD_ARCHITECTURES = {
+    # Attention between recurrent layers.
+    "jamba": _DECODER | _EXPERTS | {"attn_layer_period": 2, "attn_layer_offset": 1, "mamba_d_state": 4},
+    "qwen3_next": _DECODER
+    | _EXPERTS
+    | {"layer_types": ["linear_attention", "full_attention"], "shared_expert_intermediate_size": 16}
+    | {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 2},
+    "recurrent_gemma": _DECODER | {"block_types": ["recurrent", "attention"], "logits_soft_cap": 1.0},
+    # Attention to the 8 tokens that an indexer picks.
+    "deepseek_v32": _DECODER
+    | _LATENT
+    | {"num_key_value_heads": 2, "index_topk": 8, "index_n_heads": 16, "index_head_dim": 32},
+    # Layers with heads of different sizes.
+    "gemma4_text": _DECODER
+    | {"layer_types": ["sliding_attention", "full_attention"], "global_head_dim": 32}
+    | {"vocab_size_per_layer_input": len(WORDS), "hidden_size_per_layer_input": 8},
+    # A router that samples in train mode.
+    "phimoe": _DECODER | {"num_local_experts": 4, "router_jitter_noise": 0.3},
 }
 
 
@@ -56,7 +79,7 @@ def build_tokenizer(words=WORDS, adds_bos=False):
 def build_model(folder, architecture="gpt2", words=WORDS, auto_class=AutoModelForCausalLM, **settings):
     eos = words.index("</s>") if "</s>" in words else None
     tokens = {"vocab_size": len(words), "bos_token_id": None, "eos_token_id": eos, "pad_token_id": None}
-    options = ARCHITECTURES[architecture] | tokens | {"initializer_range": 0.1} | settings
+    options = (ARCHITECTURES | ODD_ARCHITECTURES)[architecture] | tokens | {"initializer_range": 0.1} | settings
     torch.manual_seed(0)
     auto_class.from_config(AutoConfig.for_model(architecture, **options)).save_pretrained(folder)
     build_tokenizer(words).save_pretrained(folder)

@@ -30,8 +30,8 @@ class Actor(Network):
         self.lm = load_model(AutoModelForCausalLM, source, grid)
         with self._inspecting(lora):
             self.head_is_separable = self._probe_head()
-            self.packing = Packing.probe(self.lm.base_model) if self.head_is_separable else Packing(longest=0)
-            self._unsplit_logprobs = self._probe_logprobs() if grid.team_size > 1 else None
+            self.packing = Packing.probe(self.lm.base_model, None if self.head_is_separable else self._all_logprobs)
+            self._unsplit_logprobs = self._logprobs_of_probe() if grid.team_size > 1 else None
 
     @property
     def transformer(self) -> PreTrainedModel:
@@ -47,7 +47,7 @@ class Actor(Network):
     ) -> Any:
         """`TokenStats` of [B, T]; or, for a reference that lends them to an exact KL, its `LazyLogits`."""
         layout = self._lay_out(sequences)
-        with self._computing():
+        with self._computing(sequences):
             logits = self._factored_logits(layout) if self.head_is_separable else self._full_logits(layout)
         logits = replace(logits, temperature=temperature)
         if self.grid.dtype != torch.float32:
@@ -64,7 +64,9 @@ class Actor(Network):
         super().place(grid)
         # A plan or an attention of a new kind could go wrong without an error.
         tolerance = 1e-4 if grid.dtype == torch.float32 else 0.1
-        if self._unsplit_logprobs is not None and not agree(self._probe_logprobs(), self._unsplit_logprobs, tolerance):
+        if self._unsplit_logprobs is not None and not agree(
+            self._logprobs_of_probe(), self._unsplit_logprobs, tolerance
+        ):
             raise UsageError(
                 f"Split over ranks, {self.source.name} gives other log-probs than whole. "
                 "Set tensor_parallel_size and sequence_parallel_size to 1."
@@ -73,24 +75,29 @@ class Actor(Network):
     def _factored_logits(self, layout: Layout) -> LazyLogits:
         head, config = self.lm.get_output_embeddings(), self.lm.config.get_text_config()
         scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
-        cap = getattr(config, "final_logit_softcapping", None)
+        cap = getattr(config, "final_logit_softcapping", None) or getattr(config, "logits_soft_cap", None)
         return LazyLogits(hidden_states(self.lm.base_model, layout), head.weight, head.bias, scale, cap)
 
     def _full_logits(self, layout: Layout) -> LazyLogits:
         return LazyLogits(layout.read(self.lm(**layout.inputs, use_cache=False).logits))
 
+    def _all_logprobs(self, layout: Layout) -> Tensor:
+        """With a floor, or tokens that the model forbids would drown all others in a comparison."""
+        return self._full_logits(layout)[:].log_softmax(-1).clamp(min=-100)
+
     @torch.no_grad()
-    def _probe_logprobs(self) -> Tensor:
+    def _logprobs_of_probe(self) -> Tensor:
         return self(PROBE).logprobs
 
     @torch.no_grad()
     def _probe_head(self) -> bool:
         """Whether the backbone and one matrix give the model's own logits."""
         layout = padded(PROBE, self.lm.device)
-        expected = self._full_logits(layout)[:]
         try:
-            separable = agree(self._factored_logits(layout)[:], expected)
-        except (AttributeError, RuntimeError):
+            factored = self._factored_logits(layout)
+            # Amplified, the logits also meet a cap or a clamp that small ones would pass.
+            separable = all(self._head_agrees(layout, factored, gain) for gain in (1.0, 100.0))
+        except (AttributeError, RuntimeError, TypeError):
             separable = False
         if not separable:
             warn(
@@ -98,6 +105,11 @@ class Actor(Network):
                 "using padded rows and whole logits, which take more time and memory."
             )
         return separable
+
+    def _head_agrees(self, layout: Layout, factored: LazyLogits, gain: float) -> bool:
+        with self.lm.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: inputs[0] * gain):
+            expected = self._full_logits(layout)[:]
+        return agree(replace(factored, states=factored.states * gain)[:], expected)
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,7 @@ class Critic(Network):
     def forward(self, sequences: Sequences) -> Tensor:
         """[B, T]"""
         layout = self._lay_out(sequences)
-        with self._computing():
+        with self._computing(sequences):
             states = hidden_states(self.backbone, layout)
         values = linear(states.float(), self.head.weight.float(), self.head.bias.float())[:, 0]
         return self._by_response(values, layout, sequences)

@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass
 from itertools import groupby
+from statistics import fmean
 from typing import Self
 
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from lit_rlhf.models.layout import Sequences
+from lit_rlhf.models.loading import layer_configs
 
 
 @dataclass(frozen=True)
@@ -23,8 +25,7 @@ class Flops:
         matrices = [weight for part in parts for weight in part.parameters(recurse=False) if weight.dim() > 1]
         visited = getattr(config, "num_experts_per_tok", None)  # experts are stacked in one tensor
         numbers = sum(w[0].numel() * visited if w.dim() == 3 and visited else w.numel() for w in matrices)
-        heads = getattr(config, "num_attention_heads", 0)
-        width = heads and heads * (getattr(config, "head_dim", None) or config.hidden_size // heads)
+        width = fmean(map(_attention_width, layer_configs(config)))
         layers = getattr(config, "num_hidden_layers", 0)
         return cls(2 * numbers, 4 * layers * width, 0 if head is None else 2 * head.weight.numel())
 
@@ -36,3 +37,8 @@ class Flops:
         )
         logits = sum(map(len, sequences.responses))
         return self.by_token * sequences.packed_tokens + self.by_pair * pairs + self.by_logits * logits
+
+
+def _attention_width(config: PreTrainedConfig) -> int:
+    heads = getattr(config, "num_attention_heads", 0)
+    return heads and heads * (getattr(config, "head_dim", None) or config.hidden_size // heads)

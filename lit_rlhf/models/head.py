@@ -10,6 +10,8 @@ from torch.nn import Parameter
 from lit_rlhf.models.onednn import product
 from lit_rlhf.truncation import Truncation
 
+_FORBIDDEN = -1e9  # in place of a logit of −inf, which would make the entropy NaN
+
 
 class TokenStats(NamedTuple):
     """One number for each response token."""
@@ -39,7 +41,7 @@ class LazyLogits:
     def __getitem__(self, rows: slice) -> Tensor:
         """These rows' logits, as a new fp32 tensor."""
         states = self.states[rows]
-        logits = states.clone() if self.weight is None else product(states, self.weight, self.bias)
+        logits = states.clamp(min=_FORBIDDEN) if self.weight is None else product(states, self.weight, self.bias)
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
         if self.cap is not None:
             return logits.mul_(self.scale / self.cap).tanh_().mul_(self.cap / self.temperature)

@@ -29,6 +29,8 @@ from lit_rlhf.parallel.grid import ONE_PROCESS, Grid
 from lit_rlhf.parallel.staging import stage
 
 _NOISE_OPTION = re.compile("dropout|pdrop|layerdrop|drop_path|jitter")
+# This model's router also has a threshold in this option, so it stays, and the router is held in eval mode.
+_ROUTER_MODEL, _ROUTER_OPTION = "phimoe", "router_jitter_noise"
 
 
 def load_config(source: ModelSource) -> PreTrainedConfig:
@@ -73,7 +75,8 @@ def load_model(
     config = load_config(source)
     for section in (config, config.get_text_config()):
         for option, value in section.to_dict().items():
-            if _NOISE_OPTION.search(option) and isinstance(value, float):
+            is_threshold = (section.model_type, option) == (_ROUTER_MODEL, _ROUTER_OPTION)
+            if _NOISE_OPTION.search(option) and isinstance(value, float) and not is_threshold:
                 setattr(section, option, 0.0)
     name, loader = source.name if weights is None else None, auto_class
     options: dict[str, Any] = {"dtype": torch.float32, "trust_remote_code": source.trust_remote_code}
@@ -94,6 +97,8 @@ def load_model(
             part.p = 0.0
         elif isinstance(part, PreTrainedModel):
             part.do_not_compile = True  # vLLM may later patch the class to look for this
+        elif config.model_type == _ROUTER_MODEL and hasattr(part, _ROUTER_OPTION):
+            part.register_forward_pre_hook(_leave_train_mode)
     fuse_activations(model)
     return model.to(grid.device) if is_staged else model
 
@@ -103,6 +108,10 @@ def fuse_activations(model: nn.Module) -> None:
     for name, part in list(model.named_modules()):
         if type(part) is NewGELUActivation:
             model.set_submodule(name, nn.GELU("tanh"))
+
+
+def _leave_train_mode(part: nn.Module, _: Any) -> None:
+    part.training = False
 
 
 def _staging(kind: type[PreTrainedModel], mesh: DeviceMesh) -> Any:
@@ -128,6 +137,11 @@ def stop_token_ids(source: ModelSource, tokenizer: PreTrainedTokenizerBase) -> f
         declared = getattr(load_config(source).get_text_config(), "eos_token_id", None)
     candidates = [tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])]
     return frozenset(token for token in candidates if token is not None)
+
+
+def layer_configs(config: PreTrainedConfig) -> list[PreTrainedConfig]:
+    """One for each layer where they differ, as in Gemma 4, whose own config then refuses to answer. Else just it."""
+    return list(config.per_layer_config) if getattr(config, "is_heterogeneous", False) else [config]
 
 
 def context_length(config: PreTrainedConfig) -> int | None:

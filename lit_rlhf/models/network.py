@@ -79,15 +79,15 @@ class Network(nn.Module):
                 lora.attach(self.transformer)
 
     @contextmanager
-    def _computing(self) -> Iterator[None]:
+    def _computing(self, sequences: Sequences) -> Iterator[None]:
         """Around the transformer's forward pass."""
+        passes = 1 + self._backward_cost * torch.is_grad_enabled()
+        self._flops_done += passes * self._flops(sequences) / self.grid.team_size
         is_plain = torch.is_grad_enabled() and not self._recomputes_by_itself
         with self.grid.autocast(), recomputing_cheap_activations() if is_plain else nullcontext():
             yield
 
     def _lay_out(self, sequences: Sequences) -> Layout:
-        passes = 1 + self._backward_cost * torch.is_grad_enabled()
-        self._flops_done += passes * self._flops(sequences) / self.grid.team_size
         part = self.grid.sequence_mesh.get_local_rank() if self.grid.sequence_size > 1 else 0
         return self.packing.lay_out(sequences, self.transformer, part, self.grid.sequence_size)
 

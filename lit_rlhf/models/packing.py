@@ -1,20 +1,36 @@
-"""Decides whether a model may take packed rows."""
+"""Decides whether a model may take packed rows, padded ones, or only one sequence at a time."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
-from lit_rlhf.errors import first_line, warn
+from lit_rlhf.errors import UsageError, first_line, warn
 from lit_rlhf.models.attention import use_own_attention
 from lit_rlhf.models.layout import Layout, Sequences, packed, padded
+from lit_rlhf.models.loading import layer_configs
+from lit_rlhf.rollout import TokenIds
 
 # Two trees of unequal depth: any leak between branches or trees, or a wrong position, shows.
 PROBE = Sequences(prompts=((1, 2, 0), (1, 2, 0), (2, 1)), responses=((2, 1, 0), (0, 0, 1, 2), (1, 2, 2)), width=4)
-_WINDOW_OPTIONS = ("sliding_window", "attention_chunk_size")
+# How many tokens a layer attends to at most. The probe is too short to meet these limits.
+_WINDOW_OPTIONS = (
+    "sliding_window",
+    "sliding_window_size",
+    "window_size",
+    "attention_window_size",
+    "keep_window_size",
+    "attention_chunk_size",
+)
+_PACKABLE_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 _MASKED_ON_GPU = 1024  # tokens. In a row this short, a kernel for each segment costs more than it spares
+
+# What a model computes where it predicts a response token. [N, size]
+Outputs = Callable[[Layout], Tensor]
 
 
 @dataclass(frozen=True)
@@ -23,17 +39,39 @@ class Packing:
 
     longest: float  # the longest sequence that may be packed; 0 if none may
     takes_segments: bool = False  # or else it needs a mask, which grows with the square of the row
+    takes_padding: bool = True  # or else each sequence needs a pass of its own
+    rope_switch: float = math.inf  # LongRoPE gives a whole pass other frequencies once it is fed more tokens in a row
 
     @classmethod
-    def probe(cls, backbone: PreTrainedModel) -> "Packing":
-        """Compare packed with plain rows on the model itself, and say so if they differ."""
-        if obstacle := _obstacle(backbone, masks=True):
+    @torch.no_grad()
+    def probe(cls, backbone: PreTrainedModel, whole_model: Outputs | None = None) -> "Packing":
+        """Take the fastest layout in which the model computes what it does for each sequence alone.
+
+        `whole_model` is for one whose backbone cannot be run apart, and which is therefore never packed.
+        """
+        config, device = backbone.config.get_text_config(), backbone.device
+        outputs = whole_model or partial(hidden_states, backbone)
+        expected = torch.cat(
+            [_alone(outputs, device, *pair) for pair in zip(PROBE.prompts, PROBE.responses, strict=True)]
+        )
+        if not agree(outputs(padded(PROBE, device)), expected):
+            _require_causal(outputs, backbone)
+            warn(f"Padding changes the output of {config.model_type}; using a slower pass for each sequence.")
+            return cls(longest=0, takes_padding=False)
+
+        unpacked = cls(longest=0, rope_switch=_rope_switch(config))
+        if whole_model:
+            return unpacked
+        if obstacle := _obstacle_by_design(backbone) or _obstacle_on_trial(backbone, expected, masks=True):
             warn(f"{backbone.config.model_type} cannot be packed ({obstacle}); using slower padded rows.")
-            return cls(longest=0)
+            return unpacked
+        takes_segments = use_own_attention(backbone) and not _obstacle_on_trial(backbone, expected, masks=False)
         # Our mask replaces the model's own, which is the same only while no window cuts in.
-        config = backbone.config.get_text_config()
-        longest = min(getattr(config, option, None) or math.inf for option in _WINDOW_OPTIONS)
-        return cls(longest, use_own_attention(backbone) and not _obstacle(backbone, masks=False))
+        return replace(unpacked, longest=_shortest_window(config), takes_segments=takes_segments)
+
+    def may_share_pass(self, length: int, other: int) -> bool:
+        """For two sequences, of which the last token is not fed."""
+        return self.takes_padding and (length - 1 > self.rope_switch) == (other - 1 > self.rope_switch)
 
     def lay_out(self, sequences: Sequences, model: PreTrainedModel, part: int = 0, parts: int = 1) -> Layout:
         if self.longest and sequences.longest <= self.longest:
@@ -51,19 +89,45 @@ def hidden_states(backbone: PreTrainedModel, layout: Layout) -> Tensor:
 
 
 def agree(actual: Tensor, expected: Tensor, tolerance: float = 1e-4) -> bool:
-    """Equal but for rounding."""
-    return actual.shape == expected.shape and bool((actual - expected).norm() <= tolerance * expected.norm())
+    """Equal but for rounding, and finite."""
+    return actual.shape == expected.shape and bool((actual - expected).norm() <= tolerance * expected.norm() < math.inf)
 
 
-@torch.no_grad()
-def _obstacle(backbone: PreTrainedModel, masks: bool) -> str | None:
-    # Older attention code has windows and biases that a short probe would not reach.
+def _alone(outputs: Outputs, device: torch.device, prompt: TokenIds, response: TokenIds) -> Tensor:
+    """From a plain pass over the whole sequence. A layout leaves the last token out, so it gets one more."""
+    return outputs(padded(Sequences((prompt,), ((*response, 0),), len(response) + 1), device))[:-1]
+
+
+def _require_causal(outputs: Outputs, backbone: PreTrainedModel) -> None:
+    first, second = (_alone(outputs, backbone.device, (1, 2), response)[0] for response in ((0, 0), (1, 2)))
+    if (first - second).norm() > 1e-3 * first.norm():
+        raise UsageError(
+            f"This {backbone.config.model_type} model looks ahead: its output at a token depends on later ones. "
+            "The policy and the critic must be causal language models."
+        )
+
+
+def _obstacle_by_design(backbone: PreTrainedModel) -> str | None:
+    """What a trial could miss: a window or bias beyond its reach, or a leak that starts small and grows in training."""
     if not backbone.is_backend_compatible():
         return "it has attention code of its own"
+    others = set(getattr(backbone.config.get_text_config(), "layer_types", None) or ()) - _PACKABLE_LAYERS
+    return f"it has {min(others)} layers" if others else None
+
+
+def _obstacle_on_trial(backbone: PreTrainedModel, expected: Tensor, masks: bool) -> str | None:
     try:
         actual = hidden_states(backbone, packed(PROBE, backbone.device, backbone.dtype, masks=masks))
     except Exception as error:
         return f"it rejects a packed row: {first_line(error)}"
-    if not agree(actual, hidden_states(backbone, padded(PROBE, backbone.device))):
-        return "a packed row changes its output"
-    return None
+    return None if agree(actual, expected) else "a packed row changes its output"
+
+
+def _shortest_window(config: PreTrainedConfig) -> float:
+    windows = (getattr(layer, option, None) for layer in layer_configs(config) for option in _WINDOW_OPTIONS)
+    return min((window for window in windows if isinstance(window, int) and window > 0), default=math.inf)
+
+
+def _rope_switch(config: PreTrainedConfig) -> float:
+    rope = getattr(layer_configs(config)[0], "rope_parameters", None) or {}
+    return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else math.inf

@@ -11,6 +11,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, Ro
 from transformers import PreTrainedModel
 
 from lit_rlhf.errors import UsageError, warn
+from lit_rlhf.models.loading import layer_configs
 
 _STYLES: dict[str, Callable[[], ParallelStyle]] = {
     "colwise": ColwiseParallel,
@@ -39,11 +40,12 @@ def check_tensor_parallel(backbone: PreTrainedModel, size: int) -> None:
     config, layers = backbone.config.get_text_config(), _split_layers(backbone)
     if not layers:
         raise UsageError(f"transformers has no tensor parallel plan that fits {config.model_type}. Use FSDP2 alone.")
-    sizes = {name: getattr(config, name, None) for name in ("num_attention_heads", "num_key_value_heads")}
+    counts = ("num_attention_heads", "num_key_value_heads")
+    sizes = [(name, getattr(each, name, None)) for each in layer_configs(config) for name in counts]
     for name, (layer, style) in layers.items():
         side = "out_features" if style.startswith("colwise") else "in_features"
-        sizes[f"{name}.{side}"] = getattr(layer, side, None)
-    for name, value in sizes.items():
+        sizes.append((f"{name}.{side}", getattr(layer, side, None)))
+    for name, value in sizes:
         if value and value % size:
             raise UsageError(f"tensor_parallel_size {size} does not divide {config.model_type}'s {name}, {value}.")
 

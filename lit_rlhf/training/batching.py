@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -53,8 +54,8 @@ class Batching:
     def micro(self, rollout: Rollout, rows: Tensor, packing: Packing, grid: Grid = ONE_PROCESS) -> list[MicroBatch]:
         """This rank's part of `rows`. All ranks get equally many, some empty, or FSDP2 would hang."""
         samples = [rollout.samples[row] for row in rows.tolist()]
-        shares = _shares(samples, ranks.world_size() // grid.team_size)
-        plans = [_cut_evenly(samples, share, self.micro_batch_tokens, grid.sequence_size, packing) for share in shares]
+        by_team = _split_by_tokens(samples, ranks.world_size() // grid.team_size)
+        plans = [_cut_evenly(samples, run, self.micro_batch_tokens, grid.sequence_size, packing) for run in by_team]
         own = plans[ranks.rank() // grid.team_size]
         own += [slice(0, 0)] * (max(map(len, plans)) - len(own))
         return [MicroBatch(at, _sequences(samples[at], rollout.loss_mask.shape[1])) for at in own]
@@ -68,18 +69,22 @@ def _shares_prompt(samples: Sequence[Sample], row: int) -> bool:
     return samples[row].prompt.ids == samples[row - 1].prompt.ids
 
 
+def _length(sample: Sample) -> int:
+    return len(sample.prompt.ids) + len(sample.response_ids)
+
+
 def _added_tokens(samples: Sequence[Sample], row: int, start: int) -> int:
     """What `row` adds to a packed row that begins at `start`."""
     shares_prompt = row > start and _shares_prompt(samples, row)
-    return len(samples[row].response_ids) + (0 if shares_prompt else len(samples[row].prompt.ids))
+    return len(samples[row].response_ids) if shares_prompt else _length(samples[row])
 
 
-def _shares(samples: Sequence[Sample], count: int) -> list[range]:
+def _split_by_tokens(samples: Sequence[Sample], count: int) -> list[range]:
     """`count` runs of rows with about equally many tokens."""
     tokens = torch.tensor([_added_tokens(samples, row, 0) for row in range(len(samples))], dtype=torch.float64)
     middles = (tokens.cumsum(0) - tokens / 2) / tokens.sum()
     edges = torch.searchsorted(middles, torch.arange(count + 1) / count).tolist()
-    return [range(edges[share], edges[share + 1]) for share in range(count)]
+    return [range(start, stop) for start, stop in pairwise(edges)]
 
 
 def _cut_evenly(samples: Sequence[Sample], rows: range, budget: int, parts: int, packing: Packing) -> list[slice]:
@@ -100,20 +105,21 @@ def _cut(samples: Sequence[Sample], rows: range, budget: int, parts: int, packin
     """Runs of rows within each of `parts` ranks' budget. A sequence that exceeds it alone gets a run to itself."""
     runs, start = [], rows.start
     while start < rows.stop:
-        stop = _reach(samples, range(start, rows.stop), budget, parts, packing)
+        stop = _first_left_out(samples, range(start, rows.stop), budget, parts, packing)
         # A group that the cut falls in goes whole to the next run, where its prompt is computed once.
         whole = (row for row in range(stop, start, -1) if row == rows.stop or not _shares_prompt(samples, row))
         runs.append(slice(start, start := next(whole, stop)))
     return runs
 
 
-def _reach(samples: Sequence[Sample], rows: range, budget: int, parts: int, packing: Packing) -> int:
-    """The first of `rows` that does not fit."""
+def _first_left_out(samples: Sequence[Sample], rows: range, budget: int, parts: int, packing: Packing) -> int:
+    """The first of `rows` that does not fit, or that the model cannot take in one pass with the others."""
     packed = longest = 0
     for row in rows:
         packed += _added_tokens(samples, row, rows.start)
-        longest = max(longest, _added_tokens(samples, row, start=row))
+        longest = max(longest, _length(samples[row]))
         tokens = packed / parts if longest <= packing.longest else longest * (row + 1 - rows.start)
-        if row > rows.start and tokens > budget:
+        is_welcome = packing.may_share_pass(_length(samples[rows.start]), _length(samples[row]))
+        if row > rows.start and (tokens > budget or not is_welcome):
             return row
     return rows.stop

@@ -5,32 +5,34 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
+from lit_rlhf.errors import UsageWarning
 from lit_rlhf.host import ModelSource
 from lit_rlhf.models.actor import Actor
 from lit_rlhf.models.critic import Critic
 from lit_rlhf.models.layout import Sequences, packed
-from tests.tiny import ARCHITECTURES, EOS, build_model
+from tests.tiny import ARCHITECTURES, EOS, ODD_ARCHITECTURES, build_model, variety
 
 # The stop token, which is also the pad token, stands inside a prompt too.
 LONG, SHORT = (5, EOS, 7, 8, 9, 3), (4,)
 BATCH = Sequences((LONG, LONG, LONG, SHORT), ((5, 6, EOS), (EOS,), (9, 8, 7, 6, 5), (3, 4)), width=5)
-PADDED = {"mistral": "attention window", "bloom": "cannot be packed", "mamba": "cannot be packed"}
-PADDED["lfm2"] = "cannot be packed"
+PADDED = {"mistral": "attention window", "deepseek_v32": "it has indexed_attention layers"}
+PADDED |= dict.fromkeys(["bloom", "mamba", "lfm2", "jamba", "qwen3_next", "recurrent_gemma"], "cannot be packed")
 
 
 def one_by_one(model, temperature):
     rows = torch.zeros(4, 5)
     for row, (prompt, response) in enumerate(zip(BATCH.prompts, BATCH.responses, strict=True)):
-        logits = model(torch.tensor([prompt + response])).logits[0, len(prompt) - 1 : -1]
+        logits = model(torch.tensor([prompt + response]), use_cache=False).logits[0, len(prompt) - 1 : -1]
         rows[row, : len(response)] = (logits / temperature).log_softmax(-1)[range(len(response)), response]
     return rows
 
 
 @pytest.mark.parametrize(
-    ("architecture", "masks"), [*((name, False) for name in ARCHITECTURES), ("gpt2", True), ("llama", True)]
+    ("architecture", "masks"),
+    [*((name, False) for name in ARCHITECTURES | ODD_ARCHITECTURES), ("gpt2", True), ("llama", True)],
 )
 def test_logprobs_and_gradients_match_an_unpadded_pass(tiny, architecture, masks):
-    plain, mix = AutoModelForCausalLM.from_pretrained(tiny(architecture)), torch.rand(4, 5)
+    plain, mix = AutoModelForCausalLM.from_pretrained(tiny(architecture)), torch.linspace(0.1, 1, 20).view(4, 5)
     expected = one_by_one(plain, 0.7)
     (expected * mix).sum().backward()
 
@@ -45,24 +47,19 @@ def test_logprobs_and_gradients_match_an_unpadded_pass(tiny, architecture, masks
     torch.testing.assert_close(logprobs, expected, atol=1e-5, rtol=1e-5)
     for ours, theirs in zip(actor.lm.parameters(), plain.parameters(), strict=True):
         torch.testing.assert_close(ours.grad, theirs.grad, atol=1e-4, rtol=1e-4)
-    fallbacks = [str(warning.message) for warning in caught if "padded rows" in str(warning.message)]
+    fallbacks = [str(warning.message) for warning in caught if warning.category is UsageWarning]
     assert [PADDED[architecture] in message for message in fallbacks] == [True] * (architecture in PADDED)
 
 
-def test_a_head_that_is_more_than_a_matrix_takes_the_plain_path(tiny, monkeypatch):
-    model_class = type(AutoModelForCausalLM.from_pretrained(tiny("llama")))
-    forward = model_class.forward
+@pytest.mark.filterwarnings("ignore:.*(padded rows|one prompt at a time)")
+@pytest.mark.parametrize("architecture", ["gpt_neox", "jamba", "recurrent_gemma", "gemma4_text", "phimoe"])
+def test_sampler_policy_and_reference_agree_in_a_run(fit, architecture):
+    run = fit(
+        architecture, model={"mini_batches": 1}, data={"rewards": [variety]}, max_steps=1, enable_checkpointing=False
+    )
 
-    def doubled(self, *args, **kwargs):
-        output = forward(self, *args, **kwargs)
-        output.logits = output.logits * 2
-        return output
-
-    monkeypatch.setattr(model_class, "forward", doubled)
-    with pytest.warns(UserWarning, match="output head of its own"):
-        actor = Actor(ModelSource(tiny("llama")))
-
-    torch.testing.assert_close(actor(BATCH).logprobs, one_by_one(actor.lm, 1.0))
+    assert run.column("kl/engine") + run.column("kl/ref") == pytest.approx([0, 0], abs=1e-6)
+    assert min(run.column("actor/grad_norm") + run.column("critic/grad_norm")) > 0
 
 
 def test_a_packed_row_holds_each_prompt_once_and_no_padding():

@@ -12,7 +12,7 @@ from lit_rlhf.errors import UsageError, require_positive
 from lit_rlhf.prompts.batches import derive_seed
 from lit_rlhf.prompts.encoding import PromptEncoder, decode_response
 from lit_rlhf.rollout import Prompt, Sample, TokenIds
-from lit_rlhf.sampling.settings import stop_strings
+from lit_rlhf.sampling.settings import stop_strings, without_stop_token
 
 Ask = Callable[[Request, Sampling], Awaitable[Completion]]
 
@@ -58,7 +58,7 @@ class Episode:
     @property
     def text(self) -> str:
         """The response so far, as the rewards will read it."""
-        return decode_response(self.tokenizer, self.prompt, self._without_stop_token(self.ids))
+        return decode_response(self.tokenizer, self.prompt, without_stop_token(self.ids, self._sampling))
 
     async def generate(self, stop: str | Sequence[str] = (), max_new_tokens: int | None = None) -> Turn:
         """Let the policy go on, up to a stop token or a `stop` string. With no token left, the episode ends here."""
@@ -79,7 +79,7 @@ class Episode:
             self._is_generating = False
         self._extend(done.ids, done.logprobs)
         self._turns, self._truncated = self._turns + 1, done.finish_reason == "length"
-        text = self.tokenizer.decode(list(self._without_stop_token(done.ids)), clean_up_tokenization_spaces=False)
+        text = self.tokenizer.decode(list(without_stop_token(done.ids, sampling)), clean_up_tokenization_spaces=False)
         return Turn(text, done.ids, self._truncated)
 
     def add(self, output: str | Iterable[int]) -> None:
@@ -103,7 +103,7 @@ class Episode:
     def add_messages(self, messages: Sequence[Mapping[str, Any]]) -> None:
         """As `add_message`, for several at once, such as the results of parallel tool calls."""
         ids = self._encoder.between_answers(self.prompt, [dict(message) for message in messages])
-        has_closed = self._without_stop_token(self.ids) != self.ids
+        has_closed = without_stop_token(self.ids, self._sampling) != self.ids
         closing = next((place for place, token in enumerate(ids[:2]) if token in self._sampling.stop_ids), None)
         self.add(ids[closing + 1 :] if has_closed and closing is not None else ids)
 
@@ -120,9 +120,6 @@ class Episode:
         self.ids += ids
         self._logprobs += [0.0] * len(ids) if logprobs is None else logprobs
         self._from_policy += [logprobs is not None] * len(ids)
-
-    def _without_stop_token(self, ids: TokenIds) -> TokenIds:
-        return ids[:-1] if ids and ids[-1] in self._sampling.stop_ids else ids
 
     def _require_idle(self) -> None:
         if self._is_generating:

@@ -13,6 +13,7 @@ from lit_rlhf.prompts.batches import PromptBatch, derive_seed
 from lit_rlhf.prompts.encoding import PromptEncoder, decode_response
 from lit_rlhf.rewards import RewardMix
 from lit_rlhf.rollout import Origin, Prompt, Rollout, Sample, Scores
+from lit_rlhf.sampling.settings import without_stop_token
 from lit_rlhf.sampling.turns import Response, Turns
 
 
@@ -86,8 +87,7 @@ class Responder:
             return self._turns(starts, sampling)
         responses: list[Response] = []
         for (prompt, _), done in zip(starts, early or self.sampler.generate(_requests(starts), sampling), strict=True):
-            ids = done.ids[:-1] if done.ids[-1] in sampling.stop_ids else done.ids
-            text = decode_response(self.tokenizer, prompt, ids)
+            text = decode_response(self.tokenizer, prompt, without_stop_token(done.ids, sampling))
             responses.append((Sample(prompt, text, done.ids, done.finish_reason == "length"), done.logprobs))
         return responses
 

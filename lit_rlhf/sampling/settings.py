@@ -7,6 +7,7 @@ from typing import Any
 from lit_rlhf.engines import Sampling
 from lit_rlhf.errors import UsageError, warn
 from lit_rlhf.prompts.batches import TrainingBatches
+from lit_rlhf.rollout import TokenIds
 from lit_rlhf.truncation import Truncation
 
 
@@ -38,6 +39,10 @@ def stop_strings(given: str | Sequence[str]) -> tuple[str, ...]:
     if "" in stops:
         raise UsageError("stop_strings holds an empty string, which would end every response at once.")
     return stops
+
+
+def without_stop_token(ids: TokenIds, sampling: Sampling) -> TokenIds:
+    return ids[:-1] if ids and ids[-1] in sampling.stop_ids else ids
 
 
 def for_validation(

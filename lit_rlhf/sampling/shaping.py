@@ -7,8 +7,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from lit_rlhf.errors import UsageError
+from lit_rlhf.errors import UsageError, warn
 from lit_rlhf.rollout import Rollout
+
+MAX_SCORE = 1e12  # the losses and Adam square it, in fp32
 
 
 class Shaping:
@@ -31,7 +33,11 @@ class Shaping:
         return replace(rollout, shaped_scores=self._normalised(scores), greedy_scores=greedy)
 
     def clipped(self, scores: Tensor) -> Tensor:
-        return scores.clamp(self.low, self.high)
+        """One that is still too large to compute with counts as missing."""
+        scores = scores.clamp(self.low, self.high)
+        if (is_huge := scores.abs() > MAX_SCORE).any():
+            warn(f"Nothing is learnt from scores beyond ±{MAX_SCORE:g}. Scale the reward, or set data.clip_scores.")
+        return scores.masked_fill(is_huge, math.nan)
 
     def masked(self, rollout: Rollout, scores: Tensor) -> Tensor:
         """A masked response is as one with no score: out of the loss, its denominator and its group's baseline."""

@@ -55,6 +55,26 @@ def test_scores_are_clipped_and_then_normalised_by_all_so_far():
     assert rollout.greedy_scores[0] == rollout.training_scores[3] and rollout.scores[3] == 99
 
 
+def test_the_first_scores_are_normalised_without_a_deviation_to_go_by():
+    greedy = torch.tensor([5.0]).double()
+    assert Shaping(False, None, True)(rollout_of([math.nan], greedy_scores=greedy)).greedy_scores == 5
+    assert Shaping(False, None, True)(rollout_of([2.0], greedy_scores=greedy)).greedy_scores == 3
+    assert Shaping(False, None, True)(rollout_of([3.0, 1.0])).training_scores[0] == pytest.approx(0.5**0.5)
+
+
+def test_a_score_too_large_for_fp32_is_missing_unless_it_is_clipped():
+    rollout = rollout_of([1e12, -1.5e12, math.inf])
+    with pytest.warns(UserWarning, match=r"beyond ±1e\+12"):
+        assert Shaping(False, None, True)(rollout).training_scores.isnan().tolist() == [False, True, True]
+    assert Shaping(False, (-1, 1), False)(rollout).training_scores.tolist() == [1, -1, 1]
+
+
+@pytest.mark.parametrize("clip", [(1, 0), (1, 1), (0, 1, 2)])
+def test_a_clip_needs_a_low_and_a_high(clip):
+    with pytest.raises(UsageError, match="low below high"):
+        Shaping(False, clip, False)
+
+
 def test_flat_groups_are_replaced_by_the_next_prompts_and_the_logs_stay_fair(fit):
     data = IN_ORDER | {"rewards": [only_long_prompts_vary]}
     options = {"model": {"algorithm": "grpo"}, "enable_checkpointing": False}
@@ -123,7 +143,6 @@ def test_under_overlap_the_batch_that_is_sampled_ahead_is_the_one_after_the_last
 @pytest.mark.parametrize(
     ("data", "cause"),
     [
-        ({"clip_scores": (1, 0)}, "low below high"),
         ({"resample_flat_groups": 2}, "samples_per_prompt to 2 or more"),
         ({"resample_by": "share_a"}, "Did you mean 'share_of_a'"),
     ],

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from lit_rlhf import Objective, UsageError
-from lit_rlhf.algorithms.kl import ESTIMATORS, KLPenalty
+from lit_rlhf.algorithms.kl import ESTIMATORS, KLPenalty, k3, probability_ratio
 
 
 def expected_gradient(estimator, sampler=(0.5, 0.5)):
@@ -56,4 +56,42 @@ def test_defaults_have_no_caveat(placement):
 
 @pytest.mark.parametrize(("name", "placement"), [("low_var_kl", "reward"), ("k3", "loss"), ("exact", "reward")])
 def test_a_wrong_gradient_has_a_caveat(name, placement):
-    assert "reverse KL" in KLPenalty.choose(name, placement).caveat(rescales_advantages=False)
+    caveat = KLPenalty.choose(name, placement).caveat(rescales_advantages=False)
+    assert "reverse KL" in caveat and ("kl_in: both" in caveat) == (name == "exact")
+
+
+@pytest.mark.parametrize(("placement", "charged"), [("reward", (1, 0)), ("loss", (0, 1)), ("both", (1, 1))])
+def test_only_a_penalty_in_both_places_minds_rescaled_advantages(placement, charged):
+    penalty = KLPenalty.choose(None, placement)
+    assert (penalty.in_reward, penalty.in_loss) == charged
+    assert ("whiten_advantages" in (penalty.caveat(rescales_advantages=True) or "")) == (placement == "both")
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ((None, "los"), "kl_in is 'los'"),
+        (("k4", "loss"), "kl_estimator is 'k4'"),
+        ((None, "loss", "last"), "kl_anchor is 'last'"),
+        ((None, "reward", "previous"), "needs kl_in: loss"),
+        (("exact", "loss", "previous"), "other than exact"),
+    ],
+)
+def test_options_that_cannot_work_are_refused(options, cause):
+    with pytest.raises(UsageError, match=cause):
+        KLPenalty.choose(*options)
+
+
+def test_the_previous_policy_can_be_the_anchor():
+    logprobs = torch.tensor(-1.0, requires_grad=True)
+    kl = KLPenalty.choose("k2", "loss", "previous")(logprobs, torch.tensor(-3.0), torch.tensor(-9.0))
+    assert (kl, *torch.autograd.grad(kl, logprobs)) == (2, 2)
+
+
+def test_k3_and_the_ratio_saturate_where_verls_do():
+    logprobs = torch.tensor([-2.6, -2.62, 200], requires_grad=True)
+    kl, ratio = k3(logprobs, torch.zeros(3)), probability_ratio(logprobs, torch.zeros(3))
+
+    assert kl.tolist() == pytest.approx([math.exp(2.6) - 3.6, 10, 10], rel=1e-5)
+    assert torch.autograd.grad(kl.sum(), logprobs)[0].tolist() == pytest.approx([1 - math.exp(2.6), 0, 0], rel=1e-5)
+    assert ratio.tolist()[2] == pytest.approx(math.exp(20)) and torch.autograd.grad(ratio[2], logprobs)[0][2] == 0

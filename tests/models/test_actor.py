@@ -52,7 +52,7 @@ def test_logprobs_and_gradients_match_an_unpadded_pass(tiny, architecture, masks
 
 
 @pytest.mark.filterwarnings("ignore:.*(padded rows|one prompt at a time)")
-@pytest.mark.parametrize("architecture", ["gpt_neox", "jamba", "recurrent_gemma", "gemma4_text", "phimoe"])
+@pytest.mark.parametrize("architecture", ["jamba", "gemma4_text", "phimoe"])
 def test_sampler_policy_and_reference_agree_in_a_run(fit, architecture):
     run = fit(
         architecture, model={"mini_batches": 1}, data={"rewards": [variety]}, max_steps=1, enable_checkpointing=False

@@ -5,6 +5,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lit_rlhf.models.head import LazyLogits, token_stats
+from lit_rlhf.truncation import Truncation
 
 
 @pytest.mark.parametrize("cap", [None, 2.0])
@@ -50,9 +51,59 @@ def test_no_tensor_exceeds_one_chunk_of_logits():
             self.size = max(self.size, result.nbytes if isinstance(result, torch.Tensor) else 0)
             return result
 
-    states, weight = torch.randn(1024, 16, requires_grad=True), torch.randn(32768, 16, requires_grad=True)
+    states, weight = torch.randn(2048, 16, requires_grad=True), torch.randn(32768, 16, requires_grad=True)
     with Largest() as largest:
-        stats = token_stats(LazyLogits(states, weight), torch.randint(32768, (1024,)), 128)
+        stats = token_stats(LazyLogits(states, weight), torch.randint(32768, (2048,)), 128)
         (stats.logprobs + stats.entropy).sum().backward()
 
     assert largest.size == 16 * 2**20
+
+
+def test_top_k_renormalises_only_the_samplers_logprob():
+    logits = LazyLogits(torch.tensor([[0.5, 0.3, 0.2]]).log().requires_grad_())
+    stats = token_stats(logits, torch.tensor([0]), 8, truncation=Truncation(top_k=2))
+
+    assert (stats.logprobs.exp().item(), stats.sampler_logprobs.exp().item()) == pytest.approx((0.5, 0.625))
+    assert not stats.log_kept_mass.requires_grad
+
+
+def test_a_head_without_a_bias_adds_up_its_gradient_over_micro_batches():
+    torch.manual_seed(0)
+    states, weight, targets = torch.randn(5, 4), torch.nn.Parameter(torch.randn(7, 4)), torch.randint(7, (5,))
+    (expected,) = torch.autograd.grad((states @ weight.T).log_softmax(-1)[range(5), targets].sum(), weight)
+
+    for rows in (slice(0, 3), slice(3, 5)):
+        token_stats(LazyLogits(states[rows], weight), targets[rows], 2).logprobs.sum().backward()
+
+    torch.testing.assert_close(weight.grad, expected)
+
+
+def test_half_precision_factors_give_fp32_logits():
+    logits = LazyLogits(torch.ones(1, 2), torch.ones(3, 2)).to(torch.bfloat16)
+    assert (logits.states.dtype, logits.weight.dtype, logits[:].dtype) == (
+        torch.bfloat16,
+        torch.bfloat16,
+        torch.float32,
+    )
+
+
+def test_a_kl_that_the_loss_ignores_costs_nothing_in_the_backward_pass():
+    reads = []
+
+    class Watched(LazyLogits):
+        def __getitem__(self, rows):
+            reads.append(rows)
+            return super().__getitem__(rows)
+
+    logits = LazyLogits(torch.zeros(1, 2, requires_grad=True))
+    token_stats(logits, torch.tensor([0]), 8, Watched(torch.ones(1, 2))).logprobs.backward()
+    assert len(reads) == 1
+
+
+def test_a_forbidden_token_has_no_probability_and_no_gradient():
+    logits = torch.tensor([[math.log(3), 0.0, -math.inf]], requires_grad=True)
+    stats = token_stats(LazyLogits(logits), torch.tensor([0]), 8)
+    (-0.1 * stats.entropy).backward()
+
+    assert stats.logprobs.exp().item() == pytest.approx(0.75)
+    assert logits.grad[0].tolist() == pytest.approx([0.0206, -0.0206, 0], abs=1e-4)

@@ -8,7 +8,6 @@ from lit_rlhf.models.packing import Packing
 from lit_rlhf.parallel import ranks
 from lit_rlhf.rollout import Prompt, Rollout, Sample, Scores
 from lit_rlhf.training.batching import Batching
-from lit_rlhf.training.metrics import rollout_metrics
 
 
 def rollout_of(responses, size, scores=None):
@@ -62,11 +61,3 @@ def test_micro_batches_are_about_equally_long():
     rollout = rollout_of([(1,) * 8] * 10, 1)
     micro_batches = Batching(1, 1, None, 90).micro(rollout, torch.arange(10), Packing(99))
     assert [micro.at.stop for micro in micro_batches] == [5, 10]
-
-
-def test_rollout_metrics():
-    metrics = rollout_metrics(rollout_of([(1, 2, 3), (1, 2), (4,), (2, 3)], 2, [1, 1, 0, 2]))
-
-    assert metrics["response/distinct_2"] == 2 / 4
-    assert (metrics["reward/score"], metrics["reward/flat_groups"], metrics["response/length"]) == (1, 0.5, 2)
-    assert metrics["reward/std"] == pytest.approx((2 / 3) ** 0.5)

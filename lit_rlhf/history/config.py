@@ -1,35 +1,40 @@
 """A run's config, as it may be shown to others."""
 
-import os
 import re
+from itertools import takewhile
 from typing import Any
 
 import yaml
 
+from lit_rlhf.history.bounded_yaml import load_yaml
+from lit_rlhf.history.secrets import masked, may_be_secret, redacted
+
 CONFIG_FILE = "config.yaml"
 
-_SECRET_OPTION = re.compile(
-    r"^([ -]*(?:[\w-]*(?:api[_-]?key|password|secret|authorization)|(?:(?:access|api|auth|hf)_)?token)): +(?!null$).+",
-    re.IGNORECASE | re.MULTILINE,
-)
-_SECRET_VARIABLE = re.compile(r".*_(KEY|TOKEN|SECRET|PASSWORD)")
-_LOGIN_IN_URL = re.compile(r"(?<=://)[^/\s:@]*:[^/\s@]*@")
-SHORTEST_SECRET = 12  # characters; a placeholder such as EMPTY is an ordinary word too
+_COMMENT = re.compile(r"^#.*", re.MULTILINE)
+_NAME = re.compile(r"(?<![\w-])([\w-]++):")
 
 
 def without_secrets(text: str) -> str:
-    """Leaves out the values of options such as `api_key`, logins in URLs, and the environment's keys."""
-    text = _LOGIN_IN_URL.sub("", _SECRET_OPTION.sub(r"\1: null  # left out", text))
-    for name, value in os.environ.items():
-        if _SECRET_VARIABLE.fullmatch(name) and len(value) >= SHORTEST_SECRET:
-            text = text.replace(value, f"${name}")
-    return text
+    """A config, less the values of options such as `api_key`, logins in URLs, and the environment's keys."""
+    if not (config := parse_config(text)):
+        return _safe_lines(text)
+    if (shown := redacted(config)) == config:
+        return _COMMENT.sub(lambda comment: _safe_lines(comment[0]), text)
+    header = _safe_lines("".join(takewhile(lambda line: line.startswith("#"), text.splitlines(keepends=True))))
+    return f"{header}# Keys and passwords are left out.\n{yaml.safe_dump(shown, sort_keys=False, allow_unicode=True)}"
+
+
+def _safe_lines(text: str) -> str:
+    """Where there is no structure to go by, a line that names a secret goes whole."""
+    lines = masked(text).splitlines(keepends=True)
+    return "".join(line for line in lines if not any(map(may_be_secret, _NAME.findall(line))))
 
 
 def parse_config(text: str) -> dict[str, Any]:
     """Empty if the text is no config."""
     try:
-        config = yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+        config = load_yaml(text)
     except yaml.YAMLError:
         return {}
     return config if isinstance(config, dict) else {}

@@ -1,11 +1,17 @@
-"""Files that stay whole, and readable, whenever their writer is killed."""
+"""Files that stay whole whenever their writer is killed, and reading those that may be damaged."""
 
+import codecs
+import itertools
 import json
 import os
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, TypeGuard
+
+from lit_rlhf.errors import UsageError
+
+_MIB = 2**20
 
 
 def write_whole(path: Path, *pieces: bytes) -> None:
@@ -25,13 +31,37 @@ def remove_drafts(folder: Path) -> None:
         draft.unlink(missing_ok=True)
 
 
+def keep_copy(path: Path) -> Path:
+    """Before a file is rewritten: metrics.csv stays as metrics.1.csv, or under the next free number."""
+    names = (path.with_suffix(f".{number}{path.suffix}") for number in itertools.count(1))
+    copy = next(name for name in names if not os.path.lexists(name))
+    write_whole(copy, path.read_bytes())
+    return copy
+
+
+def read_text(file: BinaryIO, name: object, max_mib: int, errors: str = "replace") -> str:
+    """As UTF-8, or as the UTF-16 that PowerShell's `>` writes."""
+    data = bytearray()
+    while block := file.read(_MIB):
+        data += block
+        if len(data) > max_mib * _MIB:
+            raise UsageError(f"{name} is too long: the limit for such a file is {max_mib} MiB.")
+    return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig", errors)
+
+
 def read_records(path: Path) -> Iterator[dict[str, Any]]:
-    """The whole objects of a JSONL file. None if it is missing, as when a resume has just dropped it."""
+    """A JSONL file's whole objects that have a step. None if it is missing, as when a resume has just dropped it."""
     with suppress(FileNotFoundError), path.open("rb") as file:
-        for line in file:
-            try:
-                record = json.loads(line)
-            except ValueError:
-                continue
-            if isinstance(record, dict):
-                yield record
+        yield from filter(None, map(parse_record, file))
+
+
+def parse_record(line: bytes) -> dict[str, Any] | None:
+    try:
+        record = json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+    return record if isinstance(record, dict) and is_count(record.get("step")) else None
+
+
+def is_count(value: Any) -> TypeGuard[int]:
+    return type(value) is int and 0 <= value < 2**53  # which a float holds exactly

@@ -1,15 +1,16 @@
 """Reads a run's metrics from a CSV file or from verl's console log."""
 
-import codecs
 import csv
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
 from lit_rlhf.errors import UsageError, first_line, warn
+from lit_rlhf.history.files import is_count, read_text
 
 METRICS_FILE = "metrics.csv"
+MAX_MIB = 512
 
 Metrics = dict[str, float]
 History = list[tuple[int, Metrics]]
@@ -29,7 +30,7 @@ VERL_NAMES = {
 }
 _VERL_VALIDATION = re.compile(r"val/test_score/.*|val-core/.*/mean@\d+")
 _STEP_COLUMNS = ("step", "_step", "global_step", "training/global_step")
-_CONSOLE_ROW = re.compile(r"\bstep:(\d+) - (.*)")
+_CONSOLE_ROW = re.compile(r"\bstep:(\d{1,15}) - (.*)")
 _CONSOLE_PAIR = re.compile(r"(\S+):(?:\w+\.\w+\()?([-+]?(?:nan|inf|\d[\d.]*(?:e[-+]?\d+)?))")
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 
@@ -55,11 +56,10 @@ def read_history(path: Path, is_live: bool = False) -> History:
 
 def _read_text(path: Path) -> str:
     try:
-        data = path.read_bytes()
+        with path.open("rb") as file:
+            return read_text(file, path, MAX_MIB)
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from error
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return data.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace")
 
 
 def _console_rows(lines: list[str]) -> Iterator[tuple[int, Metrics]]:
@@ -70,14 +70,11 @@ def _console_rows(lines: list[str]) -> Iterator[tuple[int, Metrics]]:
 
 
 def _csv_rows(path: Path, lines: list[str]) -> Iterator[tuple[int, Metrics]]:
-    try:
-        skipped, delimiter, names, step_column = _find_header(path, lines)
-        reader = csv.reader(lines[skipped:], delimiter=delimiter, skipinitialspace=True)
-        rows = [(skipped + reader.line_num, cells) for cells in reader if any(cell.strip() for cell in cells)]
-    except csv.Error as error:
-        raise UsageError(f"{path} is not a readable CSV file: {first_line(error)}") from error
+    skipped, delimiter, names, step_column = _find_header(path, lines)
+    if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
+        raise UsageError(f"{path}, line {skipped} has two columns named {repeated[0]!r}.")
     numeric, unreadable = set[str](), dict[str, str]()
-    for number, cells in rows:
+    for number, cells in _records(path, lines, skipped, delimiter):
         if any(cell.strip() for cell in cells[len(names) :]):
             raise UsageError(f"{path}, line {number} has {len(cells)} cells, but the header has {len(names)}.")
         metrics = {}
@@ -88,8 +85,8 @@ def _csv_rows(path: Path, lines: list[str]) -> Iterator[tuple[int, Metrics]]:
             elif cell:
                 unreadable.setdefault(name, f"{path}, line {number}, column {name!r}: {cell!r:.40} is not a number.")
         numeric |= metrics.keys()
-        if not (step := metrics.pop(step_column, 0.5)).is_integer():
-            raise UsageError(f"{path}, line {number} has no whole number in its column {step_column!r}.")
+        if not (step := metrics.pop(step_column, 0.5)).is_integer() or not is_count(int(step)):
+            raise UsageError(f"{path}, line {number} has no whole number, from 0 up, in its column {step_column!r}.")
         yield int(step), metrics
     for name, problem in unreadable.items():
         if name in numeric:
@@ -97,11 +94,25 @@ def _csv_rows(path: Path, lines: list[str]) -> Iterator[tuple[int, Metrics]]:
         warn(f"{problem} The column is left out.")
 
 
+def _records(path: Path, lines: list[str], skipped: int, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    """The rows that hold something, with the line that each begins on."""
+    # Strict, or a stray quote would swallow all rows after it.
+    reader = csv.reader(lines[skipped:], delimiter=delimiter, skipinitialspace=True, strict=True)
+    number = skipped + 1
+    try:
+        for cells in reader:
+            if any(cell.strip() for cell in cells):
+                yield number, cells
+            number = skipped + reader.line_num + 1
+    except csv.Error as error:
+        raise UsageError(f"{path}, line {number} has a stray quote or an endless cell: {first_line(error)}") from error
+
+
 def _find_header(path: Path, lines: list[str]) -> tuple[int, str, list[str], str]:
     """The lines up to and with the header, its delimiter, its names, and the one that holds the step."""
     for number, line in enumerate(lines[:20], 1):
         for delimiter in ",;\t|":
-            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+            cells = next(csv.reader([line[: csv.field_size_limit()]], delimiter=delimiter, skipinitialspace=True), [])
             names = [cell.strip().lower() for cell in cells]
             if len(names) > 1 and (step := next((name for name in _STEP_COLUMNS if name in names), None)):
                 # Our names are in lower case; a user's own keep theirs, unless all were changed.

@@ -3,6 +3,7 @@
 import heapq
 import json
 import math
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -45,7 +46,7 @@ def select_responses(folder: Path) -> Selection | None:
     best: list[Row] = []
     worst: list[Row] = []
     for file in dict.fromkeys([*files[::stride], *files[-1:]]):
-        rows = [row for row in read_records(file) if isinstance(row.get("step"), int) and "response" in row]
+        rows = [row for row in read_records(file) if "response" in row]
         if not rows:
             continue
         first = first or [row for row in rows if row["step"] == rows[0]["step"]]
@@ -88,7 +89,7 @@ def _responses(rows: Iterable[Row]) -> Iterator[Response]:
 
 
 def _is_number(value: Any) -> bool:
-    return type(value) in (int, float) and math.isfinite(value)
+    return type(value) in (int, float) and abs(value) <= sys.float_info.max
 
 
 def _size(file: Path) -> int:

@@ -1,6 +1,6 @@
 """All that is known of a run, but for its responses."""
 
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, get_args
@@ -61,7 +61,6 @@ def read_run(path: Path) -> Run:
 
 
 def _event(record: dict[str, Any]) -> Event | None:
-    step, callback, action, reason = (record.get(each.name) for each in fields(Event))
-    if not isinstance(step, int) or action not in get_args(Action):
+    if record.get("action") not in get_args(Action):
         return None
-    return Event(step, str(callback), action, str(reason))  # type: ignore[arg-type]
+    return Event(record["step"], str(record.get("callback")), record["action"], str(record.get("reason")))

@@ -5,11 +5,11 @@ import os
 import socket
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Literal, Self
+from typing import Literal, Self, get_args
 
 import psutil
 
-from lit_rlhf.history.files import write_whole
+from lit_rlhf.history.files import is_count, write_whole
 
 STATUS_FILE = "status.json"
 
@@ -32,7 +32,10 @@ class Status:
     def read(cls, folder: Path) -> Self | None:
         try:
             status = cls(**json.loads((folder / STATUS_FILE).read_bytes()))
-        except (OSError, ValueError, TypeError):
+        except (OSError, ValueError, TypeError, RecursionError):
+            return None
+        has_counts = is_count(status.pid) and (status.planned is None or is_count(status.planned))
+        if not (has_counts and status.state in get_args(State) and isinstance(status.error, str)):
             return None
         is_gone = status.state == "running" and status.host == socket.gethostname() and not _is_alive(status.pid)
         return replace(status, state="killed") if is_gone else status
@@ -41,5 +44,5 @@ class Status:
 def _is_alive(pid: int) -> bool:
     try:
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    except psutil.Error as error:
+    except (psutil.Error, OverflowError) as error:
         return isinstance(error, psutil.AccessDenied)

@@ -1,7 +1,10 @@
 import pytest
 
 from lit_rlhf import UsageError
+from lit_rlhf.history import reading
 from lit_rlhf.history.reading import read_history
+from lit_rlhf.history.responses import select_responses
+from lit_rlhf.history.run import read_run
 
 EXPECTED = [(1, {"kl/ref": 0.5}), (2, {"kl/ref": -0.001, "val/score": 3})]
 
@@ -41,9 +44,34 @@ def test_a_verl_console_log(tmp_path):
         ("step,kl\n1,0.1\n2,high\n", "line 3, column 'kl': 'high' is not a number"),
         ("step,kl\n1,0,1\n", "line 2 has 3 cells"),
         ("step,kl\ntotal,0.1\n", "line 2 has no whole number"),
+        ("step,kl\n-1,0.1\n", "line 2 has no whole number"),
+        ("step,kl\n1e300,0.1\n", "line 2 has no whole number"),
+        ("step,kl,kl\n1,0.1,0.2\n", "two columns named 'kl'"),
+        ('step,kl,note\n1,0.1,"oops\n2,0.2,\n', "line 2 has a stray quote"),
     ],
 )
 def test_a_bad_file_is_named_with_its_place(tmp_path, content, message):
     (tmp_path / "metrics.csv").write_text(content)
     with pytest.raises(UsageError, match=message):
         read_history(tmp_path)
+
+
+def test_an_oversized_file_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(reading, "MAX_MIB", 1)
+    (tmp_path / "metrics.csv").write_text("step,kl\n" + "1,0.1\n" * 200_000)
+    with pytest.raises(UsageError, match=r"metrics\.csv is too long.*1 MiB"):
+        read_history(tmp_path)
+
+
+@pytest.mark.parametrize("status", ['"running", "pid": "x"', '"running", "pid": -1', '"finished", "planned": "x"', "3"])
+def test_damage_beside_the_metrics_is_passed_over(tmp_path, status):
+    (tmp_path / "metrics.csv").write_text("step,kl\n1,0.1\n")
+    (tmp_path / "status.json").write_text(f'{{"state": {status}}}')
+    (tmp_path / "config.yaml").write_text("[" * 200_000)
+    (tmp_path / "events.jsonl").write_text("[" * 5000 + '\n{"step": 1, "action": "warn"}\n')
+    (tmp_path / "rollouts").mkdir()
+    (tmp_path / "rollouts/step_000001.jsonl").write_text(f'{{"step": 1, "response": "a", "score": {10**400}}}\n')
+    run = read_run(tmp_path)
+
+    assert (run.status, run.options, [event.action for event in run.events]) == (None, {}, ["warn"])
+    assert [(each.text, each.score) for each in select_responses(tmp_path).first] == [("a", None)]

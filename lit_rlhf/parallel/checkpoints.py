@@ -26,7 +26,9 @@ def read_trainer_state(folder: Path) -> dict[str, Any]:
     if not folder.exists():
         raise UsageError(f"The checkpoint {folder} does not exist.")
     if not (folder / STATE_FILE).is_file():
-        raise UsageError(f"{folder} is not a whole checkpoint: it has no {STATE_FILE}.")
+        inside = max(folder.glob("checkpoints/step_*"), default=None)
+        advice = f" Did you mean {inside}?" if inside else _way_back(folder)
+        raise UsageError(f"{folder} is not a whole checkpoint: it has no {STATE_FILE}.{advice}")
     state = read_state_file(folder / STATE_FILE)
     if state.get("format_version") != FORMAT_VERSION:
         raise UsageError(
@@ -46,6 +48,8 @@ def read_state_file(file: Path) -> dict[str, Any]:
 
 
 def _way_back(damaged: Path) -> str:
+    if not damaged.name.startswith("step_"):
+        return ""
     older = [state.parent for state in damaged.parent.glob(f"step_*/{STATE_FILE}") if state.parent.name < damaged.name]
     return f" Move {damaged.name} away, and --ckpt_path last resumes from {max(older).name}." if older else ""
 

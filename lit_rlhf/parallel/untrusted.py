@@ -1,6 +1,7 @@
 """Reads torch's distributed checkpoints without running code from them, and finds damage in them."""
 
 import io
+import math
 import pickle
 import zipfile
 from pathlib import Path, PurePath
@@ -41,12 +42,18 @@ class TensorReader(FileSystemReader):
             for index, place in metadata.storage_data.items():
                 if PurePath(place.relative_path).name != place.relative_path or place.transform_descriptors:
                     raise ValueError(f"{index.fqn} lies outside it, or is compressed")
+            starts = {(place.relative_path, place.offset) for place in metadata.storage_data.values() if place.length}
+            if len(starts) < len(metadata.storage_data):
+                raise ValueError("two entries share a place")
             entries = metadata.state_dict_metadata.items()
             tensors = {name: entry for name, entry in entries if isinstance(entry, TensorStorageMetadata)}
+            for name, entry in tensors.items():
+                if not isinstance(entry.properties.dtype, torch.dtype) or not _is_covered(entry):
+                    raise ValueError(f"the parts of {name} do not make up the whole")
+            places = {index: place for index, place in metadata.storage_data.items() if index.fqn in tensors}
+            return Metadata(dict(tensors), metadata.planner_data, places, StorageMeta(load_id=self.load_id))
         except Exception as error:  # a damaged pickle raises almost anything
             raise UsageError(f"The checkpoint {folder} has a damaged index: {first_line(error)}") from error
-        places = {index: place for index, place in metadata.storage_data.items() if index.fqn in tensors}
-        return Metadata(dict(tensors), metadata.planner_data, places, StorageMeta(load_id=self.load_id))
 
     def entries(self) -> dict[str, TensorStorageMetadata]:
         return self.read_metadata().state_dict_metadata  # type: ignore[return-value]
@@ -62,18 +69,28 @@ class TensorReader(FileSystemReader):
 
     def _verify(self, index: Any, place: Any) -> None:
         try:
-            with (Path(self.path) / place.relative_path).open("rb") as file:
+            path = Path(self.path) / place.relative_path
+            with path.open("rb") as file:
                 file.seek(place.offset)
-                require_intact(io.BytesIO(file.read(place.length)))
-        except (OSError, ValueError) as error:
+                require_intact(io.BytesIO(file.read(min(place.length, path.stat().st_size))))
+        except (OSError, ValueError, TypeError, OverflowError) as error:
             raise UsageError(f"The checkpoint {self.path} is damaged at {index.fqn}: {first_line(error)}") from error
+
+
+def _is_covered(entry: TensorStorageMetadata) -> bool:
+    """The index has no checksum, and torch would leave what no part covers as it was, without a word."""
+    edges = (edge for chunk in entry.chunks for edge in zip(chunk.offsets, chunk.sizes, entry.size, strict=True))
+    is_inside = all(0 <= start <= start + length <= size for start, length, size in edges)
+    return is_inside and sum(math.prod(chunk.sizes) for chunk in entry.chunks) == math.prod(entry.size)
 
 
 def require_intact(saved: BinaryIO | Path) -> None:
     """Raise `ValueError` unless this is what `torch.save` wrote."""
     try:
         with zipfile.ZipFile(saved) as archive:
-            is_intact = archive.testzip() is None
+            # torch compresses nothing, and a small file that is compressed may unpack to any size.
+            is_stored = all(entry.compress_type == zipfile.ZIP_STORED for entry in archive.infolist())
+            is_intact = is_stored and archive.testzip() is None
     except (zipfile.BadZipFile, EOFError, NotImplementedError, RuntimeError):
         is_intact = False
     if not is_intact:

@@ -1,6 +1,7 @@
 """Where a run's files lie, and who may write there."""
 
 import itertools
+import os
 import re
 import tempfile
 import time
@@ -16,21 +17,28 @@ from lit_rlhf.parallel.checkpoints import STATE_FILE, read_trainer_state
 
 SHARING_SECONDS = 70  # NFS may remember for a minute that a name was absent
 _RUN_FILES = ("config.yaml", "metrics.csv", "events.jsonl", "rollouts", "validation", "checkpoints", "policy")
+_SUBFOLDERS = ("rollouts", "validation", "checkpoints", "snapshots")
 
 
 class RunFolder:
     def __init__(self, path: str | Path | None) -> None:
         self.is_named = path is not None
-        self.path = Path(path or Path("runs") / time.strftime("%Y%m%d-%H%M%S")).expanduser().absolute()
+        try:
+            self.path = Path(path or Path("runs") / time.strftime("%Y%m%d-%H%M%S")).expanduser().absolute()
+        except RuntimeError as error:  # an unknown ~user
+            raise UsageError(f"Cannot find the run folder {path}: {error}") from error
 
     def checkpoint_path(self, step: int) -> Path:
         return self.path / "checkpoints" / f"step_{step:06d}"
 
     def checkpoints(self) -> list[Path]:
         """The whole ones, oldest first."""
-        found = [state.parent for state in self.path.glob(f"checkpoints/step_*/{STATE_FILE}")]
-        numbered = [folder for folder in found if re.fullmatch(r"step_\d+", folder.name)]
-        return sorted(numbered, key=lambda folder: int(folder.name.removeprefix("step_")))
+        return [folder for folder in self._numbered() if (folder / STATE_FILE).exists()]
+
+    def _numbered(self) -> list[Path]:
+        """Whole or not. No kill leaves the newest in part: that is damage, which must not be passed over."""
+        found = [folder for folder in self.path.glob("checkpoints/step_*") if re.fullmatch(r"step_\d+", folder.name)]
+        return sorted(found, key=lambda folder: int(folder.name.removeprefix("step_")))
 
     def outdated_checkpoints(self, keep: int) -> list[Path]:
         """All but the newest whole ones, and what a killed run left half written or half removed."""
@@ -69,7 +77,7 @@ class RunFolder:
         if ckpt_path == "last":
             if not self.is_named:
                 warn("ckpt_path is last, but trainer.default_root_dir names no run folder to look in.")
-            ckpt_path = next(reversed(self.checkpoints()), None) if self.is_named else None
+            ckpt_path = next(reversed(self._numbered()), None) if self.is_named else None
         elif ckpt_path == "best":
             ckpt_path = (self.path / "checkpoints" / "best").resolve()
             if not ckpt_path.exists():
@@ -88,10 +96,11 @@ class RunFolder:
             lock.acquire()
         except Timeout as error:
             raise UsageError(f"Another run is writing to {self.path}.") from error
-        except OSError as error:
+        except (OSError, ValueError) as error:
             raise UsageError(f"Cannot write to the run folder {self.path}: {first_line(error)}") from error
         try:
             self._refuse_to_overwrite(checkpoint, resuming)
+            self._require_writable()
             yield
         finally:
             with suppress(OSError):
@@ -103,9 +112,10 @@ class RunFolder:
     def _create(self) -> bool:
         """Whether the folder is new."""
         stem = self.path
+        stem.parent.mkdir(parents=True, exist_ok=True)  # apart, as a broken link there would pass for a taken name
         for number in itertools.count(2):
             try:
-                self.path.mkdir(parents=True)
+                self.path.mkdir()
                 break
             except FileExistsError:
                 if self.is_named:
@@ -113,6 +123,12 @@ class RunFolder:
                     return False
                 self.path = stem.with_name(f"{stem.name}-{number}")
         return True
+
+    def _require_writable(self) -> None:
+        """Now, and not at the first save. Checkpoints that are out of reach would also look like none."""
+        for folder in filter(os.path.lexists, (self.path / name for name in _SUBFOLDERS)):
+            if not (folder.is_dir() and os.access(folder, os.R_OK | os.W_OK | os.X_OK)):
+                raise UsageError(f"Cannot write to {folder}: it is a file, a broken link, or lacks the permission.")
 
     def _refuse_to_overwrite(self, checkpoint: Path | None, resuming: bool) -> None:
         found = [name for name in _RUN_FILES if (self.path / name).exists()]
@@ -122,7 +138,7 @@ class RunFolder:
             # A run that died before its first checkpoint may start again; one that delivered may not.
             if resuming and "policy" not in found:
                 return
-        elif [checkpoint.resolve()] == [latest.resolve() for latest in self.checkpoints()[-1:]]:
+        elif [checkpoint.resolve()] == [latest.resolve() for latest in self._numbered()[-1:]]:
             return
         advice = " or resume that run with --ckpt_path last" if self.checkpoints() or "policy" not in found else ""
         raise UsageError(

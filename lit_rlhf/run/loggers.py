@@ -5,6 +5,7 @@ Lightning has no public way to move a logger that exists, so this sets their pri
 
 import os
 import secrets
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -14,8 +15,8 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import TensorBoardLogger, WandbLogger
 
 from lit_rlhf.errors import UsageError, first_line
-from lit_rlhf.history.config import without_secrets
 from lit_rlhf.history.files import write_whole
+from lit_rlhf.history.secrets import masked
 
 UNSET = "."  # WandbLogger's default save_dir
 WANDB_ID_FILE = "wandb/run_id"
@@ -67,15 +68,18 @@ def _wandb_run(logger: WandbLogger, folder: Path) -> Iterator[None]:
     if options.get("anonymous", "") is None:
         del options["anonymous"]  # wandb warns of it, even so
     options["name"] = options["name"] or os.environ.get("WANDB_NAME") or folder.name
-    earlier_id = id_file.read_text() if id_file.exists() else None
+    earlier_id = id_file.read_text(errors="ignore").strip("\0 \n") if id_file.exists() else None
     options["id"] = options["id"] or os.environ.get("WANDB_RUN_ID") or earlier_id or secrets.token_hex(4)
+    command = sys.argv
     try:
+        sys.argv = [masked(word) for word in command]  # wandb uploads it
         run = logger.experiment
     except wandb.Error as error:
         raise UsageError(
-            f"Weights & Biases did not start: {without_secrets(first_line(error))} "
-            "Run `wandb login`, or set WANDB_MODE=offline."
+            f"Weights & Biases did not start: {masked(first_line(error))} Run `wandb login`, or set WANDB_MODE=offline."
         ) from error
+    finally:
+        sys.argv = command
     exit_code = 1
     try:
         id_file.parent.mkdir(exist_ok=True)

@@ -8,15 +8,16 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from lit_rlhf.events import EVENTS_FILE, drop_events_after
+from lit_rlhf.events import EVENTS_FILE
 from lit_rlhf.history.config import CONFIG_FILE
-from lit_rlhf.history.files import remove_drafts, write_whole
+from lit_rlhf.history.files import keep_copy, remove_drafts, write_whole
 from lit_rlhf.history.reading import METRICS_FILE
 from lit_rlhf.logged import FreshMetrics
 from lit_rlhf.parallel import ranks
 from lit_rlhf.parallel.storage import write_on_rank_zero
 from lit_rlhf.rollout import Rollout
 from lit_rlhf.run.folder import RunFolder
+from lit_rlhf.run.salvage import drop_records_after
 from lit_rlhf.run.table import MetricsTable
 
 
@@ -93,8 +94,11 @@ class Recorder(Callback):
         for folder in (path, path / "rollouts", path / "validation"):
             remove_drafts(folder)
         if self.config is not None:
-            write_whole(path / CONFIG_FILE, self.config.encode())
-        drop_events_after(path / EVENTS_FILE, resumed_at)
+            file, config = path / CONFIG_FILE, self.config.encode()
+            if file.exists() and file.read_bytes() != config:  # it tells how the iterations so far were made
+                keep_copy(file)
+            write_whole(file, config)
+        drop_records_after(path / EVENTS_FILE, resumed_at)
         for file in [*path.glob("rollouts/step_*.jsonl"), *path.glob("validation/step_*.jsonl")]:
             if _step_of(file) > resumed_at:
                 file.unlink()

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lit_rlhf.errors import UsageError, first_line, warn
-from lit_rlhf.history.config import without_secrets
 from lit_rlhf.history.run import read_run
+from lit_rlhf.history.secrets import masked
 from lit_rlhf.history.status import State, Status
 from lit_rlhf.report.page import REPORT_FILE, write_report
 from lit_rlhf.run.folder import RunFolder
@@ -50,7 +50,7 @@ class Reporter(Callback):
         self._has_begun = False
         if trainer.is_global_zero:
             with harmless("write the report"):
-                Status(state, self._planned, without_secrets(error)).write(self.folder.path)
+                Status(state, self._planned, masked(error)).write(self.folder.path)
                 write_report([read_run(self.folder.path)], self.folder.path / REPORT_FILE)
 
 

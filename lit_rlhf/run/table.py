@@ -5,7 +5,8 @@ import io
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
-from lit_rlhf.history.files import write_whole
+from lit_rlhf.history.files import is_count, write_whole
+from lit_rlhf.run.salvage import note_damage, whole_lines
 
 
 class MetricsTable:
@@ -36,11 +37,12 @@ class MetricsTable:
         self._last = row
 
     def _rewrite(self, keep: Callable[[int], bool]) -> None:
-        data = self.path.read_bytes() if self.path.exists() else b""
-        # A killed run may have left half a line.
-        reader = csv.DictReader(io.StringIO(data[: data.rfind(b"\n") + 1].decode()))
-        rows = [row for row in reader if keep(int(row["step"]))]
-        self.columns = list(dict.fromkeys([*(reader.fieldnames or ()), *self.columns]))
+        header, *written = whole_lines(self.path) or [b"step"]
+        names = _cells(header)
+        read = [_row(names, line) for line in written]
+        note_damage(self.path, read.count({}))
+        rows = [row for row in read if row and keep(int(row["step"]))]
+        self.columns = list(dict.fromkeys([*(names if "step" in names else ()), *self.columns]))
         lines = [
             self._line(self.columns),
             *(self._line(row.get(name) or "" for name in self.columns) for row in rows),
@@ -53,3 +55,21 @@ class MetricsTable:
         line = io.StringIO()
         csv.writer(line, lineterminator="\n").writerow(cells)
         return line.getvalue().encode()
+
+
+def _cells(line: bytes) -> list[str]:
+    try:
+        return next(csv.reader([line.decode("utf-8-sig")]), [])
+    except (UnicodeDecodeError, csv.Error):
+        return []
+
+
+def _row(names: list[str], line: bytes) -> dict[str, str]:
+    """Empty unless it has a step, and a number or nothing under each other name."""
+    try:
+        row = dict(zip(names, _cells(line), strict=True))
+        for cell in filter(None, row.values()):
+            float(cell)
+        return row if is_count(int(row["step"])) else {}
+    except (ValueError, KeyError):
+        return {}

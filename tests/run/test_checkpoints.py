@@ -14,6 +14,7 @@ from lightning.pytorch import Callback
 from lit_rlhf import UsageError
 from lit_rlhf.callbacks import Rollback
 from lit_rlhf.conditions import Above
+from lit_rlhf.parallel.storage import read_tensors, save_tensors
 from lit_rlhf.rewards import Reward
 from tests.tiny import Run, read_jsonl, write_jsonl
 
@@ -87,6 +88,37 @@ def test_the_way_back_works(fit, folder):
         fit(folder=folder, ckpt_path="last")
     (folder / "checkpoints/step_000002").rename(folder / "damaged")
     assert fit(folder=folder, ckpt_path="last", max_steps=3).column("step") == [1, 2, 3]
+
+
+@pytest.mark.parametrize(("lost", "advice"), [("step_000002", "Move step_000002 away"), ("step_*", "no trainer.pt")])
+def test_a_checkpoint_that_lost_a_file_is_neither_passed_over_nor_removed(fit, folder, lost, advice):
+    shutil.rmtree(folder / "policy")
+    for file in folder.glob(f"checkpoints/{lost}/trainer.pt"):
+        file.unlink()
+    before = (folder / "metrics.csv").read_text()
+    with pytest.raises(UsageError, match=advice):
+        fit(folder=folder, ckpt_path="last", max_steps=3)
+    assert names(folder) == ["step_000001", "step_000002"] and (folder / "metrics.csv").read_text() == before
+
+
+def test_a_run_folder_in_place_of_a_checkpoint_gets_its_newest(fit, finished):
+    with pytest.raises(UsageError, match=r"Did you mean .*checkpoints/step_000002\?"):
+        fit(ckpt_path=finished)
+
+
+@pytest.mark.parametrize("cause", ["do not make up the whole", "share a place"])
+def test_an_index_that_would_load_wrong_weights_is_refused(tmp_path, cause):
+    save_tensors({"a": torch.ones(3, 4), "b": torch.zeros(3, 4)}, tmp_path)
+    index = pickle.loads((tmp_path / ".metadata").read_bytes())
+    first, second = index.storage_data.values()
+    if cause == "share a place":
+        second.offset = first.offset
+    else:
+        index.state_dict_metadata["a"].chunks[0].sizes = torch.Size([2, 4])
+    (tmp_path / ".metadata").write_bytes(pickle.dumps(index))
+
+    with pytest.raises(UsageError, match=f"damaged index.*{cause}"):
+        read_tensors(tmp_path, "")
 
 
 class MakesFolder:

@@ -100,3 +100,53 @@ def test_a_kill_inside_any_write_leaves_whole_files_and_the_resume_makes_them_ex
     for copy in (killed[3], *killed[-3:]):  # before the first checkpoint, and in each write after it
         fit(folder=copy, ckpt_path="last", callbacks=[Warn("actor/entropy > 0")], **options)
         assert records(copy) == records(folder)
+
+
+@pytest.mark.parametrize(
+    ("content", "kept", "is_damaged"),
+    [
+        (b"\xef\xbb\xbfstep,a\r\n1,0.5\r\n\r\n2,0.6\r\n", "1,0.5\n2,0.6\n", False),
+        (b"step,a\n1,0.5\n\0\0\xff\n2,0.6\n", "1,0.5\n2,0.6\n", True),
+        (b'step,a\n1,"0.5,\n2,0.6\n', "2,0.6\n", True),
+        (b"step,a\n1,0.5,7\ntotal,1\n2,high\n", "", True),
+        (b"step;a\n1;0,5\n", "", True),
+    ],
+)
+def test_the_table_goes_on_over_damage_and_keeps_a_copy(tmp_path, recwarn, content, kept, is_damaged):
+    path = tmp_path / "metrics.csv"
+    path.write_bytes(content)
+    MetricsTable(path, keep_until=2).write(3, {"a": 1})
+
+    assert path.read_text() == f"step,a\n{kept}3,1\n"
+    assert [copy.read_bytes() for copy in tmp_path.glob("metrics.1.csv")] == [content] * is_damaged
+    assert sum("metrics.1.csv is the file as it was" in str(each.message) for each in recwarn) == is_damaged
+
+
+def test_a_resume_keeps_damaged_events_and_the_earlier_config(fit):
+    folder = fit(callbacks=[Warn("actor/entropy > 0")], max_steps=1, config="a: 1\n").folder
+    first = (folder / "events.jsonl").read_text()
+    (folder / "events.jsonl").write_text(damaged := f'{{"step\n[]\n{first}')
+    with pytest.warns(UserWarning, match=r"events.jsonl goes on without its unreadable lines \(2\)"):
+        fit(folder=folder, ckpt_path="last", config="a: 2\n")
+    fit(folder=folder, ckpt_path="last", max_steps=3, config="a: 2\n")
+
+    assert [file.read_text() for file in sorted(folder.glob("events.*"))] == [damaged, first]
+    assert [file.read_text() for file in sorted(folder.glob("config.*"))] == ["a: 1\n", "a: 2\n"]
+
+
+@pytest.mark.parametrize("name", ["checkpoints", "rollouts"])
+@pytest.mark.parametrize("spoil", [Path.touch, lambda path: path.symlink_to("unmounted")], ids=["file", "broken_link"])
+def test_a_part_of_the_folder_that_cannot_be_written_is_refused_at_the_start(fit, tmp_path, name, spoil):
+    (tmp_path / "metrics.csv").write_text("step,a\n1,2\n")
+    spoil(tmp_path / name)
+    before = contents(tmp_path)
+    with pytest.raises(UsageError, match=f"Cannot write to .*{name}: it is a file, a broken link"):
+        fit(folder=tmp_path, ckpt_path="last")
+    assert contents(tmp_path) == before
+
+
+def test_a_broken_link_in_place_of_runs_is_refused(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("runs").symlink_to("unmounted/runs")
+    with pytest.raises(UsageError, match="Cannot write to the run folder"), RunFolder(None).claim(None, False):
+        pass

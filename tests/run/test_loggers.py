@@ -150,6 +150,18 @@ def test_one_flag_is_enough_and_no_flag_logs_nothing(project, tmp_path, monkeypa
     assert [str(file.parent) for name in ("*tfevents*", "offline-run-*") for file in Path().rglob(name)] == written
 
 
+def test_a_key_on_the_command_line_does_not_reach_wandb(project, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mine.py").write_text("def score(response, api_key):\n    return len(response)")
+    flags = ["--data.rewards=mine.py:score", '--data.rewards.kwargs={"api_key": "sk-0123456789abcdef"}']
+    flags += ["--trainer.logger=WandbLogger", "--trainer.default_root_dir=mine", "--trainer.max_steps=1"]
+    monkeypatch.setattr(sys, "argv", ["lit-rlhf", "fit", "-c", str(project / "tiny.yaml"), *flags])
+    assert main() == 0
+
+    written = b"".join(file.read_bytes() for file in Path("mine").rglob("*") if file.is_file())
+    assert b"--data.rewards.kwargs" in written and b"sk-0123456789abcdef" not in written
+
+
 def test_a_logger_that_cannot_start_gets_one_line(project, tmp_path, monkeypatch, capsys):
     import wandb
 

@@ -71,6 +71,11 @@ class Columns:
         return None
 
 
+def usual_ground_truth(origin: str, row: dict[str, Any]) -> Any:
+    """What a run would take for it, in a row that need not have a prompt."""
+    return Columns()._ground_truth(origin, {plain_name(name): value for name, value in row.items()}, TRUTH_COLUMNS)
+
+
 @lru_cache(maxsize=256)
 def _layout(
     names: tuple[Any, ...], prompt: str | None, ground_truth: str | None

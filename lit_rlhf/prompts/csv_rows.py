@@ -4,6 +4,7 @@ import ast
 import csv
 import json
 import re
+from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -34,7 +35,7 @@ def read_csv(file: IO[str], path: Path, expected: Collection[str]) -> Iterator[R
     if (header := _find_header(list(islice(bounded_lines(file, path), _TITLE_LINES)), path, expected)) is None:
         return
     names, width, first, origin = header.names, len(header.names), "", ""
-    if repeated := [name for name in names if name and names.count(name) > 1]:
+    if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
         raise UsageError(f"{path}, line {header.line} has two columns named {repeated[0]!r}.")
     structured = [name for name in names if name in _STRUCTURED]
 
@@ -116,6 +117,7 @@ def _structure(cell: str, origin: str) -> Any:
             value = json.loads(cell)
         except json.JSONDecodeError:
             value = ast.literal_eval(cell.replace("}\n {", "}, {"))  # NumPy prints an array without commas
+            json.dumps(value, default=str)  # Python has keys that JSON lacks
     except (RecursionError, MemoryError) as error:
         raise too_deep(origin) from error
     except (ValueError, SyntaxError, TypeError) as error:

@@ -20,6 +20,8 @@ def read_json(file: IO[str], path: Path) -> Iterator[Row]:
     """Line by line, which is fastest, for as long as each line is one object; the rest as a stream."""
     name = str(path)
     for number, line in enumerate(iter(partial(file.readline, MAX_ROW_SIZE), ""), 1):
+        if line == "\n":
+            continue
         try:
             row, end = _decode(line)
         except (ValueError, RecursionError):
@@ -29,7 +31,7 @@ def read_json(file: IO[str], path: Path) -> Iterator[Row]:
             if "[" in line or line.rfind("{"):
                 _limit_nesting(row, line, origin)
             yield origin, row
-        elif line != "\n":
+        else:
             yield from _read_stream(_Stream(file, path, line + file.readline(_BLOCK), number))
 
 

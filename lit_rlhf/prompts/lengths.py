@@ -12,6 +12,7 @@ from lit_rlhf.rollout import Prompt
 MEASURED_EXACTLY = 2048  # prompts at the start, so that `longest` is exact for a small file
 _BATCH = 512
 _SEAM = 4  # tokens that may come of joining a message to its template
+_PROBE = 2**17  # characters at the start of a huge prompt
 
 
 class LengthCheck:
@@ -33,7 +34,8 @@ class LengthCheck:
             seen += len(batch)
             if (longest := max(lengths)) > self.limit:
                 over = [row for row, length in enumerate(lengths) if length > self.limit]
-                overlong, example = overlong + len(over), example or f"{batch[over[0]].origin} has {lengths[over[0]]}"
+                count = "far more" if lengths[over[0]] == math.inf else lengths[over[0]]
+                overlong, example = overlong + len(over), example or f"{batch[over[0]].origin} has {count}"
                 if not self._cuts:
                     batch = [record for record, length in zip(batch, lengths, strict=True) if length <= self.limit]
                     longest = max((length for length in lengths if length <= self.limit), default=0)
@@ -53,12 +55,23 @@ class LengthCheck:
         """Exact where it matters, and elsewhere a bound."""
         lengths = [math.inf] * len(batch) if exactly else list(map(self._bound, batch))
         doubtful = [row for row, length in enumerate(lengths) if length > self.limit or length == math.inf]
+        for row in [row for row in doubtful if self._is_far_too_long(batch[row])]:
+            doubtful.remove(row)
+            lengths[row] = math.inf
         for row, prompt in zip(doubtful, self.encoder.tokenise([Prompt(*batch[row]) for row in doubtful]), strict=True):
             lengths[row] = len(prompt.ids)
             self.has_chat |= not isinstance(prompt.content, str)
             if self._cuts:
                 self.encoder.cut(prompt)  # one that cannot be cut is reported now, and not in mid-run
         return lengths
+
+    def _is_far_too_long(self, record: Record) -> bool:
+        """Judged by its start, since a tokenizer takes gigabytes for a text of some megabytes."""
+        content = record.content
+        text = content if isinstance(content, str) else "".join(message["content"] for message in content)
+        if self._cuts or len(text) < 8 * (probe := max(_PROBE, 16 * self.limit)):
+            return False
+        return len(self.encoder.tokenizer.encode(text[: int(probe)], verbose=False)) > 2 * self.limit
 
     def _bound(self, record: Record) -> float:
         roles: tuple[str, ...] = ()

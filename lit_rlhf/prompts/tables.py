@@ -20,7 +20,7 @@ def read_parquet(path: Path) -> Iterator[Row]:
     try:
         with pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
             yield from _arrow_rows(file.iter_batches(_BATCH, use_threads=False), str(path))
-    except pyarrow.ArrowException as error:
+    except (pyarrow.ArrowException, OverflowError, UnicodeError) as error:
         raise UsageError(f"{path} is not a readable parquet file: {first_line(error)}") from error
 
 

@@ -2,6 +2,7 @@
 
 import codecs
 import gzip
+import re
 from collections.abc import Iterator
 from functools import partial
 from io import TextIOWrapper
@@ -81,6 +82,6 @@ def _guess_encoding(sample: bytes, origin: str, seen_utf8: bool) -> str:
     # A few accents fit several code pages equally well, and most such files are Western.
     is_western = any(_WESTERN in each.could_be_from_charset and each.chaos <= guesses[0].chaos for each in guesses)
     encoding = _WESTERN if is_western else guesses[0].encoding
-    example = next(word for word in telling.decode(encoding).split() if not word.isascii())
+    example = next((word for word in re.split("[ \n]", telling.decode(encoding)) if not word.isascii()), "")
     warn(f"{origin} is not UTF-8, so the file is read as {encoding}. If {example[:30]!r} is wrong, set file_encoding.")
     return encoding

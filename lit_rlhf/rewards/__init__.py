@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from lit_rlhf.errors import UsageError, suggest
 from lit_rlhf.rewards.base import Reward, Verdict
 from lit_rlhf.rewards.by_source import BySourceReward
 from lit_rlhf.rewards.code.reward import CodeReward
@@ -49,6 +50,11 @@ SHORT_NAMES = {
 }
 # These need torch, which `lit-rlhf score` does without.
 _HOMES = {"ClassifierReward": "classifier", "RewardMix": "mix"}
+
+
+def unknown_reward(name: str) -> UsageError:
+    known = f"Use one of {', '.join(SHORT_NAMES)}, or file.py:function."
+    return UsageError(f"There is no reward {name!r}.{suggest(name, SHORT_NAMES)} {known}")
 
 
 def __getattr__(name: str) -> Any:

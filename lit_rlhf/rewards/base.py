@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 # A part is written beside these in rollouts/, and logged beside those as reward/NAME.
 _RESERVED_NAMES = ("step", "prompt", "response", "truncated", "score", "std", "flat_groups", "levels", "unscored")
+_LARGEST_SCORE = 3.4e38  # any more is infinite in the float32 that training uses
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,12 +31,12 @@ class Verdict:
     @classmethod
     def of(cls, result: Any) -> Self:
         """From what a reward gave for one response."""
-        if isinstance(result, cls):
-            return result
         if result is None:
             return cls(None, "abstained", "it gave None")
-        number = float(result)
-        return cls(number) if math.isfinite(number) else cls(None, "invalid", f"it gave {number}")
+        verdict = result if isinstance(result, cls) else cls(float(result))
+        if verdict.score is None or abs(verdict.score) <= _LARGEST_SCORE:
+            return verdict
+        return cls(None, "invalid", f"it gave {verdict.score}")
 
     @property
     def failed(self) -> bool:
@@ -90,7 +91,7 @@ class Reward(ABC):
         results = self(samples) if samples or self.is_sharded else []
         try:
             verdicts = [Verdict.of(result) for result in results]
-        except (TypeError, ValueError) as error:
+        except (TypeError, ValueError, OverflowError) as error:
             raise UsageError(
                 f"The reward {self.name!r} must give a number or None for each response: {first_line(error)}"
             ) from error

@@ -81,6 +81,10 @@ class JudgeReward(Reward):
         require_positive(concurrency=concurrency, timeout=timeout, patience=patience)
         require_between(0, retries=retries)
         require_between(0, 1, max_missing=max_missing)
+        if not api_key_env.isidentifier():
+            raise UsageError(
+                "The judge's api_key_env is the name of a variable, such as JUDGE_API_KEY, and not the key."
+            )
         parts = urlsplit(url)
         if parts.username or parts.password or parts.query:
             raise UsageError(f"The judge's url is saved with the run, so it may hold no key. Set {api_key_env}.")
@@ -157,7 +161,7 @@ def _read_rating(reply: str, key: str) -> Verdict:
     try:
         choice = json.loads(reply)["choices"][0]
         opinion = after_reasoning(choice["message"]["content"] or "")
-    except (ValueError, LookupError, TypeError, AttributeError):
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         return Verdict(None, "crashed", f"the judge's reply is no chat completion: {_excerpt(reply, key)}")
     ratings = _RATING.findall(opinion) or _LOOSE_RATING.findall(opinion.rstrip())
     if ratings and 1 <= float(ratings[-1]) <= 10:

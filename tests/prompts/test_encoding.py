@@ -53,6 +53,13 @@ def test_a_long_prompt_is_dropped_and_counted_or_refused():
         load(prompts, max_tokens=9)
 
 
+def test_a_huge_prompt_is_judged_by_its_start(monkeypatch):
+    monkeypatch.setattr(lengths, "_PROBE", 256)
+    with pytest.warns(UserWarning, match="1 of 3 prompts .*row 2 has far more"):
+        kept, _ = load(["a", "b " * 2000, "c" + " " * 4000 + "d"], max_tokens=16)
+    assert [len(prompt.ids) for prompt in kept] == [1, 2]
+
+
 @pytest.mark.parametrize(
     ("overlong", "text", "chat"),
     [

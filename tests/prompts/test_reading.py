@@ -107,6 +107,18 @@ def test_a_windows_encoding_is_guessed_aloud_or_named(saved, encoding, prompt):
         read(file, encoding="ascii")
 
 
+def test_a_no_break_space_may_be_all_that_is_not_utf8(saved):
+    with pytest.warns(UserWarning, match="read as cp1252"):
+        assert read(saved("a.txt", b"Pay 5\xa0euros\n")) == [("Pay 5\xa0euros", None)]
+
+
+def test_a_parquet_cell_that_python_cannot_hold_is_named(tmp_path):
+    table = pyarrow.table({"prompt": ["a"], "day": pyarrow.array([2**31 - 1], pyarrow.date32())})
+    pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
+    with pytest.raises(UsageError, match="not a readable parquet file"):
+        read(tmp_path / "a.parquet")
+
+
 def test_any_table_of_rows_keeps_its_cells_as_typed(saved):
     file = saved("a.tsv", 'Response\tGround Truth\n"7" I think\t007\n\t1/2\n')
     assert list(read_rows(file)) == [

@@ -121,3 +121,9 @@ def test_a_bad_url_is_refused(url, message):
     with pytest.raises(UsageError, match=message) as raised:
         JudgeReward(url, "wise")
     assert KEY not in str(raised.value)
+
+
+def test_a_key_in_place_of_its_variable_is_refused_and_not_repeated():
+    with pytest.raises(UsageError, match="name of a variable") as raised:
+        JudgeReward("http://localhost/v1", "wise", api_key_env="sk-123")
+    assert "sk-123" not in str(raised.value)

@@ -87,6 +87,10 @@ def test_a_response_that_was_cut_off_needs_a_marked_answer(reward):
     assert [verdict.outcome for verdict in reward(samples)] == ["unparsed", "right"]
 
 
+def test_a_number_too_long_for_python_is_just_wrong(reward):
+    assert [verdict.outcome for verdict in reward([Sample(Prompt("q", "4"), r"\boxed " + "9" * 5000)])] == ["wrong"]
+
+
 def test_an_endless_expression_costs_its_time_limit_from_any_thread():
     reward = MathReward(timeout=1, workers=1)
     answers = ["9^{9^{9^{9}}}", r"\sqrt{4}", r"\frac{\sqrt{16}}{2}", "1+1"]

@@ -11,6 +11,7 @@ from lit_rlhf.rewards import (
     OverlongPenalty,
     Reward,
     RewardMix,
+    Verdict,
 )
 from lit_rlhf.rollout import Prompt, Sample
 from tests.tiny import Gradients
@@ -41,6 +42,11 @@ def test_parts_are_weighted_and_one_that_abstains_is_left_out():
 def test_a_failed_part_does_not_pass_for_zero():
     with pytest.warns(UserWarning, match=r"'a' gave no score to 1 of 3 responses\. For a.jsonl, line 2, it gave nan"):
         assert totals(Given("a", 1, math.nan, 0), Given("format", 1, 1, 1)) == [2, None, 1]
+
+
+def test_a_score_that_training_cannot_hold_is_missing():
+    with pytest.warns(UserWarning, match=r"it gave 1e\+39"):
+        assert totals(Given("a", 1e39, Verdict(math.inf), 1)) == [None, None, 1]
 
 
 def test_neither_a_penalty_nor_a_part_that_is_only_logged_makes_a_response_scored():

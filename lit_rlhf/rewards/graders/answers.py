@@ -48,7 +48,7 @@ def boxes(text: str) -> list[Box]:
             end = closing_brace(text, command.end())
             content = None if end is None else text[command.end() + 1 : end].strip()
             found.append(Box(command.start(), len(text) if end is None else end + 1, content))
-        elif bare := _BARE_CONTENT.match(text, command.end()):
+        elif bare := _BARE_CONTENT.match(text, command.end(), command.end() + LONGEST_ANSWER):
             found.append(Box(command.start(), bare.end(), bare[0]))
     return [box for box in found if box.content != ""]  # an empty one only repeats the instruction
 

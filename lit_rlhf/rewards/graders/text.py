@@ -79,7 +79,7 @@ class RegexReward(Reward):
         require_positive(timeout=timeout)
         try:
             self.pattern = re.compile(pattern, re.DOTALL)
-        except re.error as error:
+        except (re.error, OverflowError, RecursionError) as error:
             raise UsageError(f"The pattern {pattern!r} is no regular expression: {error}.") from error
         if "</think>" in pattern and not include_reasoning:
             raise UsageError(

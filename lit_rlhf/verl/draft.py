@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 
 from lit_rlhf.errors import require_choice
+from lit_rlhf.history.secrets import redacted
 from lit_rlhf.verl.keys import Keys
 
 _ORDER = ("seed_everything", "ckpt_path", "checkpoint_every", "keep_checkpoints", "model", "data", "trainer")
@@ -43,7 +44,9 @@ class Draft:
         for parent in parents:
             branch = branch.setdefault(parent, {})
         origin = ", ".join(map(self.keys.spelling, given)) or "verl's default" * bool(sources)
-        branch[leaf] = _Option(value, "; ".join(filter(None, (origin, unit))))
+        if (shown := redacted(value)) != value:
+            self.report(Fate.CHANGED, "a key in its value stays out of the config, which is saved with the run", *given)
+        branch[leaf] = _Option(shown, "; ".join(filter(None, (origin, unit))))
 
     def copy(self, option: str, key: str, always: bool = True) -> None:
         """Take a value as it is. Without `always`, verl's default is ours too, and need not be written."""

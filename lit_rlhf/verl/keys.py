@@ -11,6 +11,7 @@ from lit_rlhf.verl.shell import unknown_parts
 from lit_rlhf.verl.values import parse_value
 
 _KINDS = {bool: "True or False", int: "a whole number", float: "a number", str: "text", list: "a list"}
+_MAX_INTERPOLATED = 1_000_000  # characters, over all keys
 
 
 class Keys:
@@ -25,8 +26,9 @@ class Keys:
             self.spellings[name] = list(dict.fromkeys([*self.spellings.get(name, []), override["key"]]))
             texts[name] = "null" if override["removed"] else override["value"]
         self.given: dict[str, Any] = {}
+        self._room = _MAX_INTERPOLATED
         for name, text in texts.items():
-            text = re.sub(r"\$\{([\w.]+)\}", lambda other: _interpolated(other, texts), text)
+            text = re.sub(r"\$\{([\w.]+)\}", lambda other: self._interpolated(other, texts), text)
             if missing := unknown_parts(text) or re.findall(r"\$\{[\w.:]+", text):
                 self.unresolved[name] = missing[0]
             else:
@@ -45,6 +47,16 @@ class Keys:
         names = [name for name in self.given if name.startswith(f"{prefix}.")]
         below = {name.removeprefix(f"{prefix}."): self.given[name] for name in names}
         return {str(name): value for name, value in whole.items()} | below if isinstance(whole, dict) else below
+
+    def _interpolated(self, reference: re.Match[str], texts: dict[str, str]) -> str:
+        """Hydra's own `${other.key}`."""
+        name = canonical(reference[1])
+        default = DEFAULTS.get(name, type)
+        text = texts.get(name, reference[0] if isinstance(default, type) else str(default))
+        self._room -= len(text)
+        if self._room < 0:
+            raise UsageError(f"With {reference[0]}, the values grow past {_MAX_INTERPOLATED:,} characters.")
+        return text
 
     def _typed(self, name: str, text: str) -> Any:
         value = parse_value(text) if text else None
@@ -66,10 +78,3 @@ def canonical(key: str) -> str:
     for pattern, replacement in RESPELLINGS.items():
         key = re.sub(pattern, replacement, key)
     return key
-
-
-def _interpolated(reference: re.Match[str], texts: dict[str, str]) -> str:
-    """Hydra's own `${other.key}`."""
-    name = canonical(reference[1])
-    default = DEFAULTS.get(name, type)
-    return texts.get(name, reference[0] if isinstance(default, type) else str(default))

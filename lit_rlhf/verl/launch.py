@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from lit_rlhf.errors import UsageError, first_line
+from lit_rlhf.history.files import read_text
 from lit_rlhf.verl.shell import Command, Walk, unknown_parts, without_unset
 
-MAX_SCRIPT_BYTES = 1_000_000
+MAX_SCRIPT_MIB = 1
 OVERRIDE = re.compile(r"(?:\+{0,2}|(?P<removed>~))(?P<key>[A-Za-z_][\w.@/-]*)(?(removed)(?:=|$)|=)(?P<value>.*)", re.S)
 _ENTRY = re.compile(r"([\w./-]*[./])?\w*(main_(?!eval|generation)\w+|_main)(\.py)?")
 _STOCK_CONFIG = re.compile(r"ppo_(megatron_)?trainer(\.yaml)?")
@@ -39,15 +40,11 @@ def read_launch(arguments: list[str]) -> Launch:
 def _read(name: str) -> str:
     try:
         if name == "-":
-            content = sys.stdin.buffer.read(MAX_SCRIPT_BYTES + 1)
-        else:
-            with Path(name).open("rb") as file:
-                content = file.read(MAX_SCRIPT_BYTES + 1)
+            return read_text(sys.stdin.buffer, "Standard input", MAX_SCRIPT_MIB)
+        with Path(name).open("rb") as file:
+            return read_text(file, name, MAX_SCRIPT_MIB)
     except OSError as error:
         raise UsageError(f"{name} is neither KEY=VALUE nor a script that can be read: {first_line(error)}") from error
-    if len(content) > MAX_SCRIPT_BYTES:
-        raise UsageError(f"{name} is over {MAX_SCRIPT_BYTES:,} bytes, too long for a launch script.")
-    return content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace")
 
 
 def _from_script(text: str, name: str, arguments: list[str]) -> Launch:

@@ -1,13 +1,11 @@
 """The keys that decide what a batch holds: prompts, sampling and rewards."""
 
-import re
-
+from lit_rlhf.history.secrets import may_be_secret
 from lit_rlhf.verl.draft import Draft, Fate
 
 _REWARDS = "data.rewards[]"
 _TRUNCATIONS = {"error": "refuse", "left": "cut_left", "right": "cut_right", "middle": "cut_middle"}
 _STRICT_GSM8K = {"openai/gsm8k": {"class_path": "GSM8KReward", "init_args": {"strict": True}}}
-_SECRET = re.compile(r"(?i)api_?key|secret|password|(^|[._])(key|token)$")
 _UNBOUNDED_ROUNDS = 10
 
 
@@ -95,7 +93,7 @@ def _carry_truncation(draft: Draft, option: str, section: str) -> None:
 def _carry_mapping(draft: Draft, option: str, prefix: str) -> None:
     mapping = {}
     for name, value in draft.keys.under(prefix).items():
-        if _SECRET.search(name):
+        if may_be_secret(name):
             reason = f"{name} stays out of the config, which is saved with the run. Read it from the environment"
             draft.report(Fate.UNSUPPORTED, reason, prefix, f"{prefix}.{name}")
         elif "." not in name:

@@ -5,6 +5,7 @@ from typing import Any
 
 _TOKEN = re.compile(r"""\s*("[^"]*"|'[^']*'|[][{},]|\w+\s*:(?!//)|[^][{},]*[^][{},\s])""")
 _WORDS = {"true": True, "false": False, "null": None, "none": None}
+_MAX_LEVELS = 20
 
 
 def parse_value(text: str) -> Any:
@@ -14,20 +15,22 @@ def parse_value(text: str) -> Any:
         return _scalar(text)
     tokens = _TOKEN.findall(text)[::-1]
     try:
-        value = _nested(tokens)
-    except (IndexError, RecursionError):
+        value = _nested(tokens, 0)
+    except (IndexError, ValueError):
         return text
     return text if tokens else value
 
 
-def _nested(tokens: list[str]) -> Any:
+def _nested(tokens: list[str], level: int) -> Any:
     opener = tokens.pop()
     if opener not in ("[", "{"):
         return _scalar(opener)
+    if level == _MAX_LEVELS:
+        raise ValueError("too deep")
     entries = []
     while tokens[-1] not in ("]", "}"):
         name = _scalar(tokens.pop().rstrip(": ")) if opener == "{" else None
-        entries.append((name, _nested(tokens)))
+        entries.append((name, _nested(tokens, level + 1)))
         if tokens[-1] == ",":
             tokens.pop()
     tokens.pop()
@@ -39,6 +42,6 @@ def _scalar(text: str) -> Any:
         return text[1:-1]
     if re.fullmatch(r"[-+]?(0|[1-9](_?\d){0,30})", text):
         return int(text)
-    if re.fullmatch(r"[-+]?(\d+\.\d*|\.\d+|\d+(?=[eE]))([eE][-+]?\d{1,2})?", text):
+    if re.fullmatch(r"[-+]?(\d{1,30}\.\d*|\.\d+|\d{1,30}(?=[eE]))([eE][-+]?\d{1,2})?", text):
         return float(text)
     return _WORDS.get(text.lower(), text)

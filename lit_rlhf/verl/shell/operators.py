@@ -94,5 +94,5 @@ def holds(terms: list[str], globs: bool) -> bool | None:
 def _search(pattern: str, text: str) -> bool | None:
     try:
         return bool(re.search(pattern, text))
-    except re.error:
+    except (re.error, OverflowError):
         return None

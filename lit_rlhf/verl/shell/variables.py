@@ -11,6 +11,7 @@ from lit_rlhf.verl.shell.unknown import is_unknown, unknown, unknown_parts, unse
 from lit_rlhf.verl.shell.words import Arithmetic, Literal, Parameter, Substitution, Word
 
 MAX_VALUE_CHARACTERS = 1_000_000
+MAX_EXPANDED_CHARACTERS = 20_000_000  # over the whole script
 # Text, and whether it is quoted. `None` parts the elements of an array.
 Pieces = Iterator[tuple[str, bool] | None]
 
@@ -21,6 +22,7 @@ class Variables:
     def __init__(self, environment: Mapping[str, str], substitute: Callable[[Substitution], str]) -> None:
         self.values = {name: [value] for name, value in environment.items()}
         self._substitute = substitute
+        self._room = MAX_EXPANDED_CHARACTERS
 
     def assign(self, name: str, value: Word | list[Word], appends: bool = False) -> None:
         old = self.values.get(name, []) if appends else []
@@ -57,6 +59,13 @@ class Variables:
         return calculate(self.text(expression), lambda name: "".join(self.values.get(name, [])[:1]))
 
     def _pieces(self, word: Word, splits: bool) -> Pieces:
+        for piece in self._expanded(word, splits):
+            self._room -= 1 + len(piece[0] if piece else "")
+            if self._room < 0:
+                raise UsageError(f"its words grow past {MAX_EXPANDED_CHARACTERS:,} characters.")
+            yield piece
+
+    def _expanded(self, word: Word, splits: bool) -> Pieces:
         for at, part in enumerate(word):
             match part:
                 case Literal(text, False) if at == 0 and re.match(r"~(/|$)", text):
@@ -118,12 +127,14 @@ class Variables:
         operator = parameter.operator
         if operator.removeprefix(":") in ("-", "=", "?") or not (operator or parameter.operand):
             return elements
-        if operator == ":" and (bounds := re.fullmatch(r" *(-?\d+)(?::(\d+))?", self.text(parameter.operand))):
+        if operator == ":" and (bounds := re.fullmatch(r" *(-?\d{1,9})(?::(\d{1,9}))?", self.text(parameter.operand))):
             start, count = int(bounds[1]), int(bounds[2]) if bounds[2] else None
             if is_list:
                 return [*self.values["0"] * (parameter.name in "@*"), *elements][start:][:count]
             return [text if unknown_parts(text) else text[start:][:count] for text in elements]
         pattern, replacement = self.pattern(parameter.operand), self.text(parameter.replacement)
+        if operator == "//" and sum(text.count(pattern) for text in elements) * len(replacement) > self._room:
+            raise UsageError(f"{parameter.name} grows past {MAX_VALUE_CHARACTERS:,} characters.")
         edited = (text if unknown_parts(text) else _edit(text, operator, pattern, replacement) for text in elements)
         return [
             unknown(f"${{{parameter.name}...}}") if text is None or is_unknown(pattern) else text for text in edited

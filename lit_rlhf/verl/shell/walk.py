@@ -157,7 +157,7 @@ class Walk:
             case "[" | "test":
                 return holds([without_unset(term) for term in (rest[:-1] if name == "[" else rest)], globs=False)
             case "shift":
-                del values["@"][: int(rest[0]) if rest and rest[0].isdecimal() else 1]
+                del values["@"][: int(rest[0]) if rest and re.fullmatch(r"\d{1,9}", rest[0]) else 1]
             case "unset":
                 for variable in set(rest) & values.keys() - {"@", "0"}:
                     del values[variable]

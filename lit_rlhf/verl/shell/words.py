@@ -110,7 +110,7 @@ class Scanner:
         return (Literal(self.expect(rf".[^\\'\"`${re.escape(ends)}]*", "a word")[0], quoted),)
 
     def _parameter(self, quoted: bool, line: int) -> Parameter:
-        prefix, name = self.expect(rf"([#!](?!\}}))?({_NAME}|\d+)", "a name after ${", line).groups()
+        prefix, name = self.expect(rf"([#!](?!\}}))?({_NAME}|\d{{1,9}})", "a name after ${", line).groups()
         index = self.word("]") if self.take(r"\[") else ()
         self.take(r"\]")
         operator = self.expect(r":?[-=+?]|##?|%%?|//?|,,|\^\^|:|", "an operator")[0]

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 
 from lit_rlhf.callbacks import AdaptiveKL, DualClip, EarlyStop, Rollback, StepBrake
-from lit_rlhf.checks.overview import planned_iterations
+from lit_rlhf.checks.overview import configured_iterations
 from lit_rlhf.checks.quick import stability_callbacks
 from lit_rlhf.checks.setup import Setup
 from lit_rlhf.conditions import Above
@@ -25,7 +25,7 @@ def misleading_settings(
     module: RLHFModule, data: RolloutDataModule, trainer: RLHFTrainer, setup: Setup
 ) -> Iterator[str]:
     """After `data.prepare`."""
-    iterations = planned_iterations(data, trainer)
+    iterations = configured_iterations(data, trainer)
     yield from _of_learning(module, data, iterations)
     yield from _of_data(data)
     yield from _of_callbacks(module, trainer, setup, iterations)

@@ -21,7 +21,7 @@ def spread_over(prompts: Sequence[Prompt], count: int) -> list[Prompt]:
     return list(prompts[:: math.ceil(len(prompts) / count) or 1])
 
 
-def planned_iterations(data: RolloutDataModule, trainer: Trainer) -> float:
+def configured_iterations(data: RolloutDataModule, trainer: Trainer) -> float:
     limit, batches = trainer.limit_train_batches, len(data.train_batches)
     epoch = min(batches, limit) if isinstance(limit, int) else int(batches * limit)
     limits = (trainer.max_steps, (trainer.max_epochs or -1) * epoch)
@@ -65,7 +65,7 @@ def prompt_lengths(data: RolloutDataModule) -> list[str]:
 def batch_arithmetic(module: RLHFModule, data: RolloutDataModule, trainer: Trainer, setup: Setup) -> list[str]:
     prompts, epochs, per_epoch = data.prompts_per_iteration, module.batching.update_epochs, len(data.train_batches)
     per_update, teams = setup.responses / setup.updates, setup.ranks // setup.grid.team_size
-    iterations, left_over = planned_iterations(data, trainer), len(data.train_batches.prompts) % prompts
+    iterations, left_over = configured_iterations(data, trainer), len(data.train_batches.prompts) % prompts
     sharers = _many(teams, "rank") if setup.grid.team_size == 1 else f"{_many(teams, 'team')} of {setup.grid.team_size}"
     times = "once" if epochs == 1 else f"{epochs} times"
     length = "no set length"

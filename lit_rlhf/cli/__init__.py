@@ -4,8 +4,10 @@ import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from typing import TextIO
 
 from lit_rlhf.errors import UsageError, suggest
+from lit_rlhf.history.secrets import masked
 
 COMMANDS = {
     "fit": "train a policy",
@@ -21,6 +23,7 @@ COMMANDS = {
     "calibrate": "print a preset with thresholds fitted to a healthy run",
 }
 _CONFIGURED = ("fit", "validate", "check")
+_LONGEST_MESSAGE = 1200  # characters
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -37,12 +40,28 @@ def main(argv: Sequence[str] | None = None) -> int:
         else:
             raise UsageError(f"There is no command {command!r}.{suggest(command, COMMANDS)} See lit-rlhf --help.")
     except UsageError as error:
-        print(f"error: {printable(str(error))}", file=sys.stderr)
+        tell("error", error)
         return 2
-    except BrokenPipeError:  # as after `| head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:
+        discard_output(sys.stdout)
         return 1
+    except OSError as error:
+        if error.filename is None:
+            raise
+        tell("error", f"Cannot use {error.filename}: {error.strerror}.")
+        return 2
     return 0
+
+
+def tell(kind: str, message: object) -> None:
+    """One line on standard error, with no key in it. Of a long one both ends stay, as the advice comes last."""
+    text, half = printable(masked(str(message))), _LONGEST_MESSAGE // 2
+    print(f"{kind}: {text if len(text) <= 2 * half else f'{text[:half]} [...] {text[-half:]}'}", file=sys.stderr)
+
+
+def discard_output(output: TextIO) -> None:
+    """Once its reader has gone, as after `| head`. Python would else complain as it exits."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), output.fileno())
 
 
 def printable(text: str) -> str:

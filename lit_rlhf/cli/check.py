@@ -18,7 +18,7 @@ from lit_rlhf.checks.quick import check_callbacks, check_layout, check_validatio
 from lit_rlhf.checks.rehearsal import Rehearsal
 from lit_rlhf.checks.setup import GIB, Machine, Setup, rewards_of
 from lit_rlhf.checks.trial import try_reward
-from lit_rlhf.cli import printable
+from lit_rlhf.cli import printable, tell
 from lit_rlhf.cli.configured import ConfiguredRun
 from lit_rlhf.cli.options import CHECK_OPTIONS
 from lit_rlhf.cli.parsing import instantiate
@@ -41,7 +41,7 @@ def run(arguments: list[str]) -> None:
             findings.show("Rehearsal", lines if cli.trainer.is_global_zero else [])
     if findings.problems:
         for problem in findings.problems[:-1]:
-            print(f"error: {printable(problem)}", file=sys.stderr)
+            tell("error", problem)
         raise UsageError(findings.problems[-1])
     if cli.trainer.is_global_zero:
         print("Found nothing that would fail." + " `check --run` rehearses it." * (not cli.options.run))

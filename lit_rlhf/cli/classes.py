@@ -1,8 +1,9 @@
 """Checks the classes that a config names. jsonargparse would list every type that a wrong one might have had."""
 
 import inspect
+import pkgutil
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import pairwise
 from typing import Any
@@ -17,6 +18,7 @@ import lit_rlhf.callbacks  # noqa: F401  (a short name resolves only once its cl
 from lit_rlhf.conditions import Condition
 from lit_rlhf.engines import Engine
 from lit_rlhf.errors import UsageError, suggest
+from lit_rlhf.history.bounded_yaml import load_yaml
 from lit_rlhf.rewards import Reward
 
 _BASES: dict[str, type] = {
@@ -30,6 +32,7 @@ _BASES: dict[str, type] = {
     "lower_target_when": Condition,
 }
 _ONLY_CLASSES = ("callbacks", "engine", "logger")  # the others also take words, such as `fsdp`, `gsm8k` or a condition
+_PLAIN_TYPES = (int, float, str, bool, "int", "float", "str", "bool")  # as annotations, postponed or not
 
 
 def check_classes(section: Any) -> None:
@@ -53,7 +56,7 @@ def check_flags(flags: list[str], config: dict[str, Any]) -> None:
         option, argument, value = found.groups()
         if argument is None:
             with suppress(yaml.YAMLError):
-                named[option] = get_loader("yaml")(following if value is None else value)
+                named[option] = load_yaml(following if value is None else value, get_loader("yaml"))
         chosen = named.get(option)
         entries = chosen if isinstance(chosen, list) else [chosen]
         for entry in entries[-1:] if argument else entries:
@@ -61,6 +64,19 @@ def check_flags(flags: list[str], config: dict[str, Any]) -> None:
             if _is_class_name(name, option):
                 given = {argument: None} if argument else {}
                 _check({"class_path": name, "init_args": given}, _BASES[option], option, is_whole=False)
+
+
+def require_values(options: Mapping[str, Any], kind: type, prefix: str) -> None:
+    """In parsed options, at any depth. jsonargparse lets null, which a bare `key:` is too, pass for every type."""
+    parameters = _parameters(kind)
+    for name, value in options.items():
+        parameter = parameters.get(name)
+        if value is None and parameter and parameter.annotation in _PLAIN_TYPES and parameter.default is not None:
+            raise UsageError(f"{prefix}{name} is empty or null. Give it a value, or leave it out.")
+        for spec in value if isinstance(value, list) else [value]:
+            if isinstance(spec, dict) and name in _BASES and str(spec.get("class_path")).startswith("lit_rlhf."):
+                owner = pkgutil.resolve_name(spec["class_path"])
+                require_values(spec.get("init_args") or {}, owner, f"{owner.__name__}'s ")
 
 
 def _is_class_name(value: Any, option: str) -> bool:
@@ -82,16 +98,16 @@ def _check(spec: dict[str, Any], base: type, option: str, is_whole: bool = True)
     if not classes[name].__module__.startswith("lit_rlhf."):
         return
     if stray := spec.keys() - {"class_path", "init_args"}:
-        raise UsageError(f"{name}'s argument {min(stray)!r} belongs under init_args.")
-    arguments = _arguments(classes[name])
-    _require_arguments(name, given, arguments)
-    missing = [argument for argument, required in arguments.items() if required and argument not in given]
+        raise UsageError(f"{name}'s argument {min(map(str, stray))!r} belongs under init_args.")
+    _require_arguments(name, given, _parameters(classes[name]))
+    own = inspect.signature(classes[name]).parameters.values()
+    missing = [p.name for p in own if _is_named(p) and p.default is p.empty and p.name not in given]
     if missing and is_whole:
         raise UsageError(f"{name} needs the argument {missing[0]!r} under init_args.")
 
 
 def _require_arguments(name: str, given: Iterable[str], known: Collection[str]) -> None:
-    if unknown := [argument for argument in given if argument not in known]:
+    if unknown := [str(argument) for argument in given if argument not in known]:
         raise UsageError(f"{name} has no argument {unknown[0]!r}.{suggest(unknown[0], known)}")
 
 
@@ -101,13 +117,16 @@ def _descendants(base: type[object]) -> Iterator[type]:
         yield from _descendants(child)
 
 
-def _arguments(kind: type) -> dict[str, bool]:
-    """Whether each is required. Those behind `**options` are a base class's."""
-    arguments: dict[str, bool] = {}
-    for depth, owner in enumerate(owner for owner in kind.__mro__ if "__init__" in vars(owner)):
+def _parameters(kind: type) -> dict[str, inspect.Parameter]:
+    """A constructor's. Those behind `**options` are a base class's."""
+    found: dict[str, inspect.Parameter] = {}
+    for owner in (owner for owner in kind.__mro__ if "__init__" in vars(owner)):
         _, *parameters = inspect.signature(vars(owner)["__init__"]).parameters.values()
-        named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
-        arguments = {p.name: depth == 0 and p.default is p.empty for p in named} | arguments
-        if len(named) == len(parameters):
+        found = {parameter.name: parameter for parameter in filter(_is_named, parameters)} | found
+        if all(map(_is_named, parameters)):
             break
-    return arguments
+    return found
+
+
+def _is_named(parameter: inspect.Parameter) -> bool:
+    return parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)

@@ -11,9 +11,12 @@ import yaml
 from jsonargparse import get_loader
 
 from lit_rlhf.errors import UsageError, first_line
+from lit_rlhf.history.bounded_yaml import load_yaml
+from lit_rlhf.history.files import read_text
 
 Config = dict[str, Any]
 SECTIONS = ("model", "data", "trainer")
+MAX_MIB = 4
 
 
 def read_configs(files: Iterable[Path]) -> Config:
@@ -26,14 +29,18 @@ def read_configs(files: Iterable[Path]) -> Config:
 
 def _read(file: Path) -> Config:
     try:
-        text = file.read_text(encoding="utf-8-sig")
-        config = get_loader("yaml")(text)
+        with file.open("rb") as opened:
+            text = read_text(opened, f"The config {file}", MAX_MIB, errors="strict")
+        config = load_yaml(text, get_loader("yaml"))
     except FileNotFoundError as error:
         raise UsageError(f"The config {file} does not exist. `lit-rlhf init .` writes the packaged ones.") from error
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UsageError(f"{file}{line} is not valid YAML: {error.problem}") from error
-    except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
+    except UnicodeDecodeError as error:
+        line_number = error.object.count(b"\n", 0, error.start) + 1
+        raise UsageError(f"{file}, line {line_number} is not UTF-8 text. Save the config as UTF-8.") from error
+    except (OSError, yaml.YAMLError) as error:
         raise UsageError(f"Cannot read the config {file}: {first_line(error)}") from error
     if config is not None and not isinstance(config, dict):
         raise UsageError(f"{file} must hold sections such as model, data and trainer.")

@@ -1,14 +1,17 @@
 """Builds module, data and trainer from configs and flags, on LightningCLI."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
+from lit_rlhf.cli.classes import require_values
 from lit_rlhf.cli.options import RUN_OPTIONS
 from lit_rlhf.cli.parsing import Parser, instantiate, parse, split_configs, without_replaced_callbacks
 from lit_rlhf.datamodule import RolloutDataModule
 from lit_rlhf.errors import UsageError, first_line, require_between
+from lit_rlhf.history.secrets import remember_secrets
 from lit_rlhf.module import RLHFModule
 from lit_rlhf.trainer import DEFAULTS, RLHFTrainer
 
@@ -42,6 +45,10 @@ class ConfiguredRun(LightningCLI):
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         config_files, flags = split_configs(args)
         config = self.config = parse(parser, config_files, flags, self.own_options)
+        remember_secrets(options := config.as_dict())
+        require_values(options, RLHFTrainer, "")
+        for section, kind in (("model", RLHFModule), ("data", RolloutDataModule), ("trainer", RLHFTrainer)):
+            require_values(options[section], kind, f"{section}.")
         require_between(0, 2**32 - 1, seed_everything=config.seed_everything)
         config.trainer.callbacks = without_replaced_callbacks(config.trainer.callbacks)
         folders = [file.absolute().parent for file in config_files]
@@ -60,7 +67,7 @@ class ConfiguredRun(LightningCLI):
         options = {**self.config_init.trainer, **ours, **kwargs}
         try:
             return RLHFTrainer(config=self._resolved_config(), **options)
-        except (ValueError, TypeError) as error:
+        except (ValueError, TypeError, OverflowError) as error:
             raise UsageError(first_line(error)) from error
 
     def _resolved_config(self) -> str:
@@ -76,5 +83,8 @@ class ConfiguredRun(LightningCLI):
 def _locate(file: str | Path, config_folders: list[Path]) -> str:
     """A file as named; failing that, beside a config or its folder, so that a config works from anywhere."""
     places = [Path(), *(place for folder in reversed(config_folders) for place in (folder, folder.parent))]
-    found = (place / Path(file).expanduser() for place in places)
-    return str(next((path.absolute() for path in found if path.exists()), file))
+    with suppress(OSError, RuntimeError):  # a name that no file can have, which reading it will report
+        for place in places:
+            if (path := place / Path(file).expanduser()).exists():
+                return str(path.absolute())
+    return str(file)

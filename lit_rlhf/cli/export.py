@@ -21,7 +21,10 @@ def run(arguments: list[str]) -> None:
     option("--base", help="for LoRA, the model that the run began from, if it has moved")
     option("--trust_remote_code", action="store_true", help="run the model's own code, which the checkpoint holds")
     options = parse_arguments(parser, arguments)
-    folder = options.folder.expanduser().resolve()
+    try:
+        folder = options.folder.expanduser().resolve()
+    except RuntimeError as error:  # an unknown ~user, or a loop of links
+        raise UsageError(f"Cannot write {options.folder}: {error}") from error
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UsageError(f"{options.folder} exists and is no empty folder. Choose another.")
 

@@ -5,9 +5,11 @@ from collections import defaultdict
 
 from lit_rlhf.cli import printable
 from lit_rlhf.errors import UsageError
+from lit_rlhf.history.secrets import without_known_keys
 from lit_rlhf.verl.conversion import Conversion, convert
 from lit_rlhf.verl.draft import Fate
 from lit_rlhf.verl.launch import read_launch
+from lit_rlhf.verl.time_limit import time_limit
 
 HELP = """usage: lit-rlhf from-verl SCRIPT.sh [ITS ARGUMENTS] > config.yaml
        lit-rlhf from-verl [python -m verl.trainer.main_ppo] KEY=VALUE... > config.yaml
@@ -25,20 +27,21 @@ def run(arguments: list[str]) -> None:
         return
     if not arguments:
         raise UsageError("Give a verl launch script, or its KEY=VALUE arguments. See lit-rlhf from-verl --help.")
-    launch = read_launch(arguments)
-    conversion = convert(launch.overrides)
+    with time_limit():
+        launch = read_launch(arguments)
+        conversion = convert(launch.overrides)
 
     notes = [f"note: {note}" for note in (*launch.notes, *conversion.notes)]
     # What makes this run differ from verl's stays with the config.
     differences = _account(conversion, Fate.UNSUPPORTED, Fate.UNRESOLVED, Fate.CHANGED)
     for line in ("Written by lit-rlhf from-verl. A comment names the verl key behind each option.", *differences):
-        print(f"# {printable(line)}")
+        print(f"# {printable(without_known_keys(line))}")
     print(conversion.config, end="")
 
     total = len(conversion.carried) + len(conversion.fates)
     summary = f"{len(conversion.carried)} of {total} keys carry over as they are."
     for line in (*_account(conversion, Fate.NOT_NEEDED), *differences, *notes, summary):
-        print(printable(line), file=sys.stderr)
+        print(printable(without_known_keys(line)), file=sys.stderr)
 
 
 def _account(conversion: Conversion, *fates: Fate) -> list[str]:

@@ -14,6 +14,7 @@ from lit_rlhf.cli import reward_names
 from lit_rlhf.cli.classes import check_classes, check_flags
 from lit_rlhf.cli.configs import SECTIONS, Config, read_configs
 from lit_rlhf.errors import UsageError, first_line, suggest
+from lit_rlhf.history.config import without_secrets
 from lit_rlhf.plugins import search_working_folder
 
 _HINTS = {
@@ -27,6 +28,10 @@ class Parser(LightningArgumentParser):
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         hint = next((f". {hint}" for pattern, hint in _HINTS.items() if re.search(pattern, message)), "")
         raise UsageError(_one_line(message) + hint) from ex
+
+    def dump(self, *args: Any, **kwargs: Any) -> str:
+        """`--print_config` comes here too."""
+        return without_secrets(super().dump(*args, **kwargs))
 
 
 def split_configs(arguments: list[str]) -> tuple[list[Path], list[str]]:
@@ -63,7 +68,7 @@ def parse(
 def instantiate(parser: LightningArgumentParser, config: Namespace) -> Namespace:
     try:
         return parser.instantiate(config)
-    except ValueError as error:  # jsonargparse wraps a constructor's error in its own
+    except (ValueError, OverflowError) as error:  # jsonargparse wraps a constructor's error in its own
         cause: BaseException = error
         while cause.__cause__ is not None and not isinstance(cause, UsageError):
             cause = cause.__cause__

@@ -2,14 +2,14 @@
 
 import argparse
 import json
-import os
 import re
 import sys
 from io import TextIOWrapper
 from itertools import islice
 from typing import Any
 
-from lit_rlhf.cli import printable
+from lit_rlhf.cli import discard_output, printable
+from lit_rlhf.cli.arguments import parse_arguments
 from lit_rlhf.cli.terminal import plain_warnings
 from lit_rlhf.errors import require_positive, warn
 from lit_rlhf.prompts.columns import Columns, Record
@@ -30,7 +30,7 @@ def run(arguments: list[str]) -> None:
     }.items():
         parser.add_argument(f"--{option}", f"--data.{option}", metavar="NAME", help=purpose)
     parser.add_argument("--limit", type=int, metavar="N", help="read only the first N prompts")
-    options = parser.parse_args(arguments)
+    options = parse_arguments(parser, arguments)
     require_positive(limit=options.limit)
 
     columns, notes = Columns(options.prompt_column, options.ground_truth_column, options.file_encoding), Notes()
@@ -42,8 +42,8 @@ def run(arguments: list[str]) -> None:
                 notes.add(record)
                 sys.stdout.write(_line(record))
             sys.stdout.flush()
-        except BrokenPipeError:  # as after `| head`
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        except BrokenPipeError:
+            discard_output(sys.stdout)
             return
         for warning in notes.warnings():
             warn(warning)

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from lit_rlhf.errors import UsageError, suggest
+from lit_rlhf.prompts.columns import usual_ground_truth
 from lit_rlhf.prompts.files import read_rows
 from lit_rlhf.prompts.rows import PROMPT_COLUMNS, plain_name
 
@@ -13,7 +14,7 @@ _RESPONSE_COLUMNS = ("response", "completion", "solution_str")
 
 def read_samples(file: str, tokenizer: str | None) -> list[Any]:
     """Each has the fields of a `Sample`, whose own module would import torch."""
-    samples = [_sample(origin, row) for origin, row in read_rows(Path(file).expanduser())]
+    samples = [_sample(origin, row) for origin, row in read_rows(Path(file))]
     if not samples:
         raise UsageError(f"{file} holds no rows.")
     if tokenizer:
@@ -39,17 +40,9 @@ def _sample(origin: str, row: dict[str, Any]) -> SimpleNamespace:
         response = response[-1].get("content")
     if not isinstance(response, str | int | float):
         raise UsageError(f"{origin}: the response must be text, not {response!r:.40}.")
-    prompt = SimpleNamespace(content=content, ground_truth=_truth(row, spelt), columns=row, origin=origin, ids=())
+    truth = usual_ground_truth(origin, row)
+    prompt = SimpleNamespace(content=content, ground_truth=truth, columns=row, origin=origin, ids=())
     truncated = row.get("truncated") is True
     return SimpleNamespace(
         prompt=prompt, response=str(response), response_ids=(), own_tokens=(), truncated=truncated, turns=1
     )
-
-
-def _truth(row: dict[str, Any], spelt: dict[str, str]) -> Any:
-    if "ground_truth" in spelt:
-        return row[spelt["ground_truth"]]
-    if isinstance(row.get("reward_model"), dict):
-        return row["reward_model"].get("ground_truth")
-    answer = row.get(spelt.get("answer", ""))
-    return answer.rpartition("####")[2].strip() if isinstance(answer, str) else answer

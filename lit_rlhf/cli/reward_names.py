@@ -7,8 +7,9 @@ from typing import Any
 import yaml
 from jsonargparse import get_loader
 
-from lit_rlhf.errors import UsageError, suggest
-from lit_rlhf.rewards import SHORT_NAMES
+from lit_rlhf.errors import UsageError
+from lit_rlhf.history.bounded_yaml import load_yaml
+from lit_rlhf.rewards import SHORT_NAMES, unknown_reward
 
 OPTIONS = ("rewards", "val_rewards")
 _FLAG = re.compile(rf"--data\.(?:{'|'.join(OPTIONS)})(\+?)(?:=(.*))?", re.DOTALL)
@@ -28,7 +29,7 @@ def spelt_out_in_flags(flags: list[str]) -> list[str]:
             result.append(word)
             continue
         try:
-            entries = spelt_out(get_loader("yaml")(text))
+            entries = spelt_out(load_yaml(text, get_loader("yaml")))
         except yaml.YAMLError as error:
             raise UsageError(f"Cannot read {text!r:.60} as a reward, or as a list such as [gsm8k, length].") from error
         result.append(
@@ -48,8 +49,7 @@ def _spec(entry: Any) -> Any:
     if "." in name:  # an import path, of a class or a function
         return entry
     if name.islower() and name.replace("-", "_") not in SHORT_NAMES:
-        known = f"Use one of {', '.join(SHORT_NAMES)}, or file.py:function."
-        raise UsageError(f"There is no reward {name!r}.{suggest(name, SHORT_NAMES)} {known}")
+        raise unknown_reward(name)
     spec = spec | {"class_path": SHORT_NAMES.get(name.replace("-", "_"), name)}
     if spec["class_path"] == "BySourceReward" and arguments:
         sources, default = arguments.get("sources"), arguments.get("default")

@@ -3,7 +3,6 @@
 import argparse
 import inspect
 import json
-import os
 import sys
 from collections import Counter
 from collections.abc import Iterator
@@ -12,11 +11,13 @@ from statistics import fmean
 from typing import Any
 
 from lit_rlhf import rewards
+from lit_rlhf.cli import discard_output
 from lit_rlhf.cli.responses import read_samples
 from lit_rlhf.cli.terminal import plain_warnings
-from lit_rlhf.errors import UsageError, suggest
+from lit_rlhf.errors import UsageError
+from lit_rlhf.history.secrets import remember_secrets, without_known_keys
 from lit_rlhf.plugins import load_function
-from lit_rlhf.rewards import SHORT_NAMES, FunctionReward, Reward, Verdict
+from lit_rlhf.rewards import SHORT_NAMES, FunctionReward, Reward, Verdict, unknown_reward
 
 _BATCH_ROWS = 512
 _DESCRIPTION = (
@@ -65,6 +66,7 @@ def _parse(name: str, arguments: list[str]) -> tuple[str, Any]:
         options = parser.instantiate(parser.parse_args(arguments)).as_dict()
     except (argparse.ArgumentError, ValueError) as error:
         raise UsageError(f"{' '.join(str(error).split()):.300} See {parser.prog} --help.") from error
+    remember_secrets(options)
     return options.pop("FILE"), lambda: kind(**given, **options)
 
 
@@ -74,8 +76,7 @@ def _find(name: str) -> tuple[type[Reward], dict[str, Any]]:
     if class_name in SHORT_NAMES.values() or class_name == "FunctionReward":
         return getattr(rewards, class_name), {}
     if "." not in name and ":" not in name:
-        known = f"Use one of {', '.join(SHORT_NAMES)}, or file.py:function."
-        raise UsageError(f"There is no reward {name!r}.{suggest(name, SHORT_NAMES)} {known}")
+        raise unknown_reward(name)
     found = load_function(name)
     if isinstance(found, type) and issubclass(found, Reward):
         return found, {}
@@ -95,11 +96,15 @@ def _score(reward: Reward, samples: list[Any]) -> Iterator[list[Verdict]]:
 
 def _printed(batches: Iterator[list[Verdict]], output: Any) -> Iterator[Verdict]:
     for batch in batches:
-        lines = (json.dumps({"score": v.score, "outcome": v.outcome, "detail": v.detail}) for v in batch)
+        details = (without_known_keys(v.detail) if v.failed else v.detail for v in batch)
+        lines = (
+            json.dumps({"score": v.score, "outcome": v.outcome, "detail": detail})
+            for v, detail in zip(batch, details, strict=True)
+        )
         try:
             print("\n".join(lines), file=output, flush=True)
-        except BrokenPipeError:  # as after `| head`
-            os.dup2(os.open(os.devnull, os.O_WRONLY), output.fileno())
+        except BrokenPipeError:
+            discard_output(output)
             return
         yield from batch
 

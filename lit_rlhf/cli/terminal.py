@@ -2,13 +2,12 @@
 
 import logging
 import os
-import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from lit_rlhf.cli import printable
+from lit_rlhf.cli import tell
 from lit_rlhf.errors import UsageError
 
 
@@ -21,7 +20,7 @@ def plain_warnings() -> Iterator[None]:
     def show(message: Warning | str, *_: Any, **__: Any) -> None:
         if is_first and str(message) not in shown:
             shown.add(str(message))
-            print(f"warning: {printable(str(message))}", file=sys.stderr)
+            tell("warning", message)
 
     with warnings.catch_warnings():
         warnings.showwarning = show

@@ -91,12 +91,33 @@ def test_a_mistake_gets_one_line_before_any_weights_load(command, config, monkey
         ("trainer: 3", "section trainer must hold options"),
         ("- 1", "must hold sections"),
         ('model:\n  algorithm: "\\e[2J"', "\\x1b[2J"),
+        ("trainer:\n  max_steps: 1\ntrainer:\n  devices: 1", "line 3 is not valid YAML: it repeats the key 'trainer'"),
+        ("data:\n  max_new_tokens:", "data.max_new_tokens is empty or null"),
+        ("checkpoint_every: null", "checkpoint_every is empty or null"),
+        ("trainer:\n  max_steps: null", "trainer.max_steps is empty or null"),
+        ("data:\n  rewards: {class_path: gsm8k, init_args: {weight: null}}", "GSM8KReward's weight is empty"),
+        ("model:\n  kl_coef: !!bool maybe", "does not fit its type"),
+        ("model:\n  policy: caf\xe9", "line 2 is not UTF-8"),
+        ("model: " + "[" * 200_000, "nest"),
+        ("model" + ".a" * 100 + ": 1", "nests more than 64"),
+        ("model: &a [*a]", "nests more than 64"),
+        ("a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40)), "100,000 values"),
+        ("#" * (4 * 2**20 + 1), "too long"),
+        ("model:\n  algorithm: " + "x" * 5000, "x [...] x"),
+        ("data:\n  resample_flat_groups: " + "9" * 400, "too large"),
+        ("trainer:\n  callbacks: {class_path: Warn, init_args: {1: 2}}", "no argument '1'"),
     ],
+    ids=lambda value: value[:30],
 )
 def test_a_bad_config_gets_one_line(command, config, text, cause):
-    Path("bad.yaml").write_text(text)
+    Path("bad.yaml").write_text(text, "latin-1")
     status, _, err = command("fit", "--config", config, "--config", "bad.yaml")
     assert status == 2 and err.count("\n") == 1 and cause in err
+
+
+def test_a_config_may_be_utf16_and_merge_a_mapping(config):
+    Path("mine.yaml").write_text("model:\n  <<: {kl_coef: 0.1}\n  kl_coef: 0.25", "utf-16")
+    assert ConfiguredRun("fit", ["-c", config, "-c", "mine.yaml"]).model.kl_coef == 0.25
 
 
 def test_an_empty_section_changes_nothing_and_validation_can_go_by_epoch(command, config):

@@ -7,6 +7,7 @@ import pytest
 import yaml
 
 from lit_rlhf.cli.configured import ConfiguredRun
+from lit_rlhf.verl import time_limit
 from lit_rlhf.verl.launch import read_launch
 from tests.tiny import ROOT, read_metrics
 
@@ -111,3 +112,32 @@ def test_a_secret_reaches_neither_the_config_nor_the_report(command):
 def test_a_mistake_gets_one_line(command, arguments, cause):
     status, out, err = command("from-verl", *arguments)
     assert (status, out) == (2, "") and err.count("\n") == 1 and cause in err
+
+
+def test_a_secret_inside_a_value_stays_out_too(command):
+    kwargs = "+custom_reward_function.reward_kwargs={judge:{api_key:sk-123,n:1}}"
+    _, out, err = command(
+        "from-verl", "custom_reward_function.path=r.py", kwargs, "data.train_files=s3://me:sk-123@a/b"
+    )
+    data = yaml.safe_load(out)["data"]
+
+    assert "sk-123" not in out + err and "a key in its value stays out" in err
+    assert data["train_files"] == ["s3://a/b"]
+    assert data["rewards"][0]["init_args"]["kwargs"] == {"judge": {"api_key": None, "n": 1}}
+
+
+@pytest.mark.parametrize(
+    ("script", "cause"),
+    [
+        ("[[ " + "a" * 60 + "b =~ ^(a+)+$ ]]", "takes over"),
+        ("main_ppo rollout.n=" + "9" * 400 + ".0", "must be a whole number"),
+        ("main_ppo a=" + "x" * 5000 + " b='" + "${a}" * 300 + "'", "grow past"),
+    ],
+    ids=["backtracking", "infinite", "interpolation"],
+)
+def test_an_oversized_launch_is_refused(command, tmp_path, monkeypatch, script, cause):
+    if cause == "takes over":
+        monkeypatch.setattr(time_limit, "MAX_SECONDS", 0.05)
+    (tmp_path / "run.sh").write_text(script)
+    status, _, err = command("from-verl", tmp_path / "run.sh")
+    assert status == 2 and cause in err

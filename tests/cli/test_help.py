@@ -29,7 +29,7 @@ def test_every_argument_of_every_class_has_help():
     for kind in our_classes():
         docs = [docstring_parser.google.parse(inspect.cleandoc(base.__doc__ or "")) for base in kind.__mro__]
         described = {entry.arg_name for doc in docs for entry in doc.params if entry.description}
-        lacking += [f"{kind.__name__}.{name}" for name in classes._arguments(kind) if name not in described]
+        lacking += [f"{kind.__name__}.{name}" for name in classes._parameters(kind) if name not in described]
     assert len(our_classes()) > 30 and lacking == []
 
 

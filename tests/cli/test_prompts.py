@@ -39,6 +39,10 @@ def test_a_number_in_a_regional_format_is_pointed_out(command, tmp_path):
     assert "line 7 (and 4 more): the ground truth may be a number in a regional" in err
 
 
+def test_a_misspelt_option_gets_the_nearest(command):
+    assert "Did you mean '--limit'?" in command("prompts", PROMPTS, "--limt=1")[2]
+
+
 def test_it_needs_no_torch():
     code = (
         f"import sys, lit_rlhf.cli as c; c.main(['prompts', {PROMPTS!r}, '--limit=1']); print('torch' in sys.modules)"

@@ -1,4 +1,5 @@
 # The callbacks to start with, on any model and task. Until a limit is passed, they change nothing.
+# docs/study.md shows what each of them earns.
 trainer:
   callbacks+:
     - class_path: GradientGuard
@@ -8,18 +9,18 @@ trainer:
       init_args:
         when:
           - "kl/step > 0.1"
-          - {class_path: Spike, init_args: {metric: reward/std, factor: 10, floor: 1, lookback: 100}}  # outliers
+          - {class_path: Spike, init_args: {metric: reward/std, factor: 10, floor: 1, lookback: 100}}  # wild scores
     - class_path: LRBackoff
       init_args:
+        when:
+          - "kl/step > 0.1"
+          - {class_path: Above, init_args: {metric: kl/step, limit: 0.02, patience: 3}}
         aim: 0.02
         recover_after: 5
         recover_below: 0.00025
         policy_only: true
-        when:
-          - "kl/step > 0.1"
-          - {class_path: Above, init_args: {metric: kl/step, limit: 0.02, patience: 3}}
 
-    # The first signs of a hack or a collapse. Too weak to go back on, but enough to stop drifting.
+    # The first signs of a hack or a collapse: too little to go back on, but enough to stop drifting.
     - class_path: Leash
       init_args:
         when:
@@ -29,10 +30,6 @@ trainer:
 
     - class_path: Rollback
       init_args:
-        policy_only: true
-        lr_factor: 0.8
-        kl_factor: 1  # the leash sees to the penalty
-        kl_floor: 0
         when:
           - class_path: RewardHacking
           - class_path: Collapse
@@ -41,3 +38,7 @@ trainer:
           - "kl/step > 0.5"  # one iteration wrecked the policy
           - {class_path: NonFinite, init_args: {metric: actor/grad_norm, patience: 3}}
           - {class_path: NonFinite, init_args: {metric: critic/grad_norm, patience: 3, optional: true}}
+        lr_factor: 0.7
+        policy_only: true
+        kl_factor: 1  # the leash sees to the penalty
+        kl_floor: 0

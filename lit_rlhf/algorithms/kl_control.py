@@ -12,7 +12,7 @@ CALM_KICK = 0.1
 MIN_TRUST = 0.1
 TRUST_RECOVERY = 0.002  # a step
 TIGHTENING, EASING = 0.5, 0.15  # how much of a rise, and of a fall, a leash follows in a step
-LEAST_STRETCH, MOST_STRETCH = 0.7, 1.4
+LEAST_STRETCH, MOST_STRETCH = 0.6, 1.4
 
 
 @dataclass(frozen=True)

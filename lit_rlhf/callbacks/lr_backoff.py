@@ -21,11 +21,12 @@ class LRBackoff(StabilityCallback):
         floor: The least share of the scheduled rate that it leaves.
         recover_after: Calm steps after which one cut is undone; null for never.
         aim: The step KL that a cut aims at. It then cuts as deep as that takes, if `factor` is too little.
+            A rate that needs two cuts' worth before its first calm stretch was simply too high, and stays cut.
         recover_below: A cut is undone only where the mean step KL of those calm steps is below this.
         policy_only: Cut only the first optimizer's rate, so that a critic goes on learning.
     """
 
-    kept = ("scale", "calm_since", "step_kls")
+    kept = ("scale", "calm_since", "step_kls", "ceiling")
     needs_when = needs_tensors = True
 
     def __init__(
@@ -45,6 +46,7 @@ class LRBackoff(StabilityCallback):
         self.factor, self.floor, self.aim, self.policy_only = factor, floor, aim, policy_only
         self.recover_after, self.recover_below = recover_after, recover_below
         self.scale, self.calm_since = 1.0, 0
+        self.ceiling = 1.0  # the share of the scheduled rate that it may give back
         self.step_kls: list[float] = []  # the last few
 
     def required_metrics(self) -> list[str]:
@@ -60,11 +62,14 @@ class LRBackoff(StabilityCallback):
         if any(condition.breaches for condition in self.conditions):
             self.calm_since = reading.step
         if cause and self.scale > self.floor:
-            self.scale = max(self.scale * self._cut(), self.floor)
+            cut = self._cut()
+            self.scale = max(self.scale * cut, self.floor)
+            if cut < self.factor**2 and reading.step <= (self.recover_after or 0):
+                self.ceiling = self.scale
             return Verdict("adjust", cause, f"cut the learning rate to {self.scale:.3g} of its schedule")
         is_calm = self.recover_after and reading.step >= self.calm_since + self.recover_after
-        if self.scale < 1 and is_calm and self._has_room():
-            self.scale, self.calm_since = min(self.scale / self.factor, 1.0), reading.step
+        if self.scale < self.ceiling and is_calm and self._has_room():
+            self.scale, self.calm_since = min(self.scale / self.factor, self.ceiling), reading.step
             remedy = f"raise the learning rate to {self.scale:.3g} of its schedule"
             return Verdict("adjust", f"{self.recover_after} steps have been calm", remedy)
         return None

@@ -67,8 +67,8 @@ def policy_metrics(experience: Experience) -> dict[str, float]:
 def penalty_metrics(
     experience: Experience, updates: Mapping[str, float], coef: float | None, in_reward: bool
 ) -> dict[str, float]:
-    scores, spread = experience.rollout.training_scores, _deviation(experience.advantages[experience.mask])
-    opposed = _deviation(scores[scores.isfinite()]) if in_reward else spread
+    spread = _deviation(experience.advantages[experience.mask])
+    opposed = _reward_deviation(experience) if in_reward else spread
     return {
         "kl/coef": coef or 0.0,
         "kl/weight": (coef or 0.0) / opposed if opposed else 0.0,
@@ -85,6 +85,14 @@ def _share(experience: Experience, metrics: Mapping[str, float]) -> float:
     # The mean policy loss is near 0 by design, so take the size of its terms.
     size = float(masked_mean(experience.advantages.abs(), experience.mask))
     return abs(metrics.get("actor/kl_loss", 0.0)) / size if size else 0.0
+
+
+def _reward_deviation(experience: Experience) -> float:
+    """That of the advantages in units of reward, before any rescaling."""
+    if experience.values is not None and experience.returns is not None:
+        return _deviation((experience.returns - experience.values)[experience.mask])
+    scores = experience.rollout.training_scores
+    return _deviation(scores[scores.isfinite()])
 
 
 def _deviation(values: Tensor) -> float:

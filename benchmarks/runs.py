@@ -15,6 +15,7 @@ import psutil
 
 ROOT = Path(__file__).parents[1]
 GIB = 2**30
+TRL_VERSIONS = {"grpo": "1.20.0", "ppo": "1.12.0"}  # the last with PPO
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,14 @@ def run(command: list[object], **environment: str) -> int:
             log.seek(0)
             raise SystemExit(f"{command} failed:\n{log.read()[-4000:]}")
     return ended[2].ru_maxrss * (1 if sys.platform == "darwin" else 1024) + workers
+
+
+def install_trl(version: str) -> Path:
+    """In a folder of its own, to be put on the path beside this environment's torch and transformers."""
+    place = Path(sys.prefix, "peers", f"trl-{version}")
+    if not place.exists():
+        run([sys.executable, "-m", "pip", "install", "--no-deps", "--target", place, f"trl=={version}"])
+    return place
 
 
 def fit(config: str, *flags: object, device: str = "cpu") -> Timing:

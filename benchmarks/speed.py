@@ -14,20 +14,15 @@ from typing import Any
 import torch
 import yaml
 
-from benchmarks.runs import ROOT, Timing, fit, run
+from benchmarks.runs import ROOT, TRL_VERSIONS, Timing, fit, install_trl, run
 from lit_rlhf import RLHFModule, RolloutDataModule
 from lit_rlhf.models.flops import Flops
 from lit_rlhf.models.layout import Sequences
 from lit_rlhf.models.loading import load_skeleton
 
-TRL_VERSIONS = {"grpo": "1.20.0", "ppo": "1.12.0"}  # the last with PPO
-
 
 def time_trl(config: dict[str, Any], micro_batch: int, arguments: argparse.Namespace) -> Timing:
-    version = TRL_VERSIONS[config["model"]["algorithm"]]
-    place = Path(sys.prefix, "peers", f"trl-{version}")  # beside this environment's torch and transformers
-    if not place.exists():
-        run([sys.executable, "-m", "pip", "install", "--no-deps", "--target", place, f"trl=={version}"])
+    place = install_trl(TRL_VERSIONS[config["model"]["algorithm"]])
     with tempfile.TemporaryDirectory() as name:
         settings = {name: getattr(arguments, name) for name in ("iterations", "device", "precision")}
         Path(name, "job.json").write_text(json.dumps(config | settings | {"micro_batch": micro_batch}))

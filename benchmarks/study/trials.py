@@ -47,6 +47,7 @@ CURVES = (
     "reward/std",
     "reward/levels",
     "actor/lr",
+    "actor/kl_loss",
     "kl/weight",
     "val/score",
 )

@@ -42,11 +42,3 @@ class Event:
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("a", encoding="utf-8") as file:
             file.write(self.to_json() + "\n")
-
-
-def drop_events_after(path: Path, step: int) -> None:
-    # Without the last piece, which is empty or half a line.
-    lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
-    draft = path.with_suffix(".partial")
-    draft.write_bytes(b"".join(line + b"\n" for line in lines if json.loads(line)["step"] <= step))
-    draft.replace(path)

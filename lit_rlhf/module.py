@@ -199,7 +199,7 @@ class RLHFModule(Networks):
                 updates.add({"kl/step": self._probe_step_kl(passes, experience)})
 
         means, flops = updates.compute(), sum(network.take_flops() for network in self._networks)
-        self.log_dict(means | penalty_metrics(experience, means, self.kl_coef, self.penalty.in_reward))
+        self.log_dict(means | penalty_metrics(experience, means, self.penalty, self.kl_coef or 0.0))
         self.log_dict(speed_metrics(rollout, watch.seconds, flops, self.grid) | {"step": self.global_step + 1.0})
         self.mismatch.step_kls.append(means["kl/step"])
         count_iteration(self.trainer)

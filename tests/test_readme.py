@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+import sys
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,7 @@ from transformers import AutoModelForSequenceClassification
 from lit_rlhf.cli import main
 from lit_rlhf.cli.configured import ConfiguredRun
 from tests.callbacks.plain import fit_plain, plain_module
-from tests.tiny import PROMPTS, ROOT, build_model
+from tests.tiny import PROMPTS, ROOT, build_model, read_jsonl, read_metrics
 
 PAGES = [ROOT / "README.md", ROOT / "callbacks/README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^ *```(\w*)[^\n]*\n(.*?)^ *```", re.MULTILINE | re.DOTALL)
@@ -150,6 +151,20 @@ def test_ones_own_csv_and_reward_function_train(reader):
     (run,) = Path("runs").iterdir()
     assert page.commands == ["init", "check", "fit", "report"] and Path("page.html").exists()
     assert "reward/is_right" in (run / "metrics.csv").read_text()
+
+
+def test_the_contributors_four_files_train_together(reader, monkeypatch):
+    page = reader((ROOT / "docs/contributing.md").read_text())
+    for code in blocks(page.text, "python"):
+        Path(code.split()[1]).write_text(code)
+    monkeypatch.setattr(sys.modules[__name__], "SMALL_RUN", [*SMALL_RUN[1:-1], "--trainer.max_steps=2"])
+    page.follow()
+
+    (run,) = Path("runs").iterdir()
+    last = read_metrics(run)[-1]
+    assert float(last["kl/engine"]) < 1e-8 and float(last["kl/ref"]) != 0 and last["reward/brevity"]
+    assert read_jsonl(run / "events.jsonl")[0]["callback"] == "TightenClipping"
+    assert "plain.PlainEngine" in (run / "config.yaml").read_text()
 
 
 def anchors(page):

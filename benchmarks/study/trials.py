@@ -11,6 +11,7 @@ import time
 import warnings
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass
 from functools import cache, partial
 from pathlib import Path
@@ -69,13 +70,12 @@ class Trial:
 
 
 def outcomes(trials: Sequence[Trial], folder: Path, workers: int = 1) -> list[Outcome]:
-    """Runs those that `folder` does not hold yet."""
+    """Runs those that `folder` does not hold yet. With no workers, in this process."""
     files = [folder / "outcomes" / f"{trial.key}.json" for trial in trials]
-    if missing := list(
-        {trial.key: trial for trial, file in zip(trials, files, strict=True) if not file.exists()}.values()
-    ):
-        with ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _quiet_and_lean) as pool:
-            list(pool.map(partial(_run_and_keep, folder=folder), missing))
+    missing = {file: trial for trial, file in zip(trials, files, strict=True) if not file.exists()}
+    fork = multiprocessing.get_context("fork")
+    with ProcessPoolExecutor(workers, fork, _quiet_and_lean) if workers else nullcontext() as pool:
+        list((pool.map if pool else map)(partial(_run_and_keep, folder=folder), missing.values()))
     return [json.loads(file.read_text()) for file in files]
 
 
@@ -139,10 +139,13 @@ def _callbacks(preset: str, folder: Path) -> list[Any]:
 
 
 def _run_and_keep(trial: Trial, folder: Path) -> None:
-    (folder / "outcomes").mkdir(exist_ok=True)
+    file = folder / "outcomes" / f"{trial.key}.json"
+    if file.exists():  # another command has made it since
+        return
+    file.parent.mkdir(exist_ok=True)
     began = time.process_time()
     outcome = run(trial, folder) | {"seconds": time.process_time() - began}
-    write_whole(folder / "outcomes" / f"{trial.key}.json", json.dumps(outcome).encode())
+    write_whole(file, json.dumps(outcome).encode())
 
 
 def _quiet_and_lean() -> None:

@@ -9,6 +9,7 @@ from benchmarks.study.scenarios import HEALTHY
 from benchmarks.study.trials import Trial, outcomes
 
 SCENARIO = HEALTHY["tone, GRPO"].but(mini_batches=1)
+SEEDS = 5
 
 Curves = dict[str, list[list[float]]]  # `reward` and `kl`, for each seed
 

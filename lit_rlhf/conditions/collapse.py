@@ -18,9 +18,10 @@ GRADER_LEVELS = 4  # right or wrong, and perhaps well formed or not
 SEVERE_LOSS, SEVERE_DRIFT = 2.5, 0.2  # times `diversity_loss`, which needs only this share of `drift`
 
 
-def entropy_lost(start: float, now: float) -> float:
-    """In nats; or as a share, since a tuned model may start with less than one."""
-    return (start - now) / min(max(start, 1e-3), 1.0)
+def is_graded(row: Row) -> bool:
+    """Whether the reward gives right or wrong; or partial credit, as scores that often tie on a ground truth do."""
+    partial_credit = row.get(RESPONSES, 0) / 2 if row.get(TRUTHS, 0) > 0.5 else 0
+    return row.get(LEVELS, math.inf) <= max(GRADER_LEVELS, partial_credit)
 
 
 class Collapse(Condition):
@@ -104,13 +105,14 @@ class Collapse(Condition):
         if recent := self.values(readings, KL):
             return mean(recent), f"{KL} is {mean(recent):.3g}"
         if recent := self.values(readings, ENTROPY):
-            return entropy_lost(self._start(ENTROPY), mean(recent)), self._change(ENTROPY)
+            start = self._start(ENTROPY)  # a tuned model may start with less entropy than `drift`
+            return (start - mean(recent)) / min(max(start, 1e-3), 1.0), self._change(ENTROPY)
         return 0.0, ""
 
     def _symptom(self, drifts: float) -> str | None:
         if drifts > 1 and self.validation.breaches:
             return self.validation.breach()
-        if drifts <= SEVERE_DRIFT or self._is_graded():
+        if drifts <= SEVERE_DRIFT or is_graded(self.history[-1]):
             return None
         allowed_loss = self.diversity_loss * (1 if drifts > 1 else SEVERE_LOSS)
         if self._now(DIVERSITY) < self._start(DIVERSITY) * (1 - allowed_loss) and self._is_clear(DIVERSITY):
@@ -122,12 +124,6 @@ class Collapse(Condition):
             shorter, longer = sorted((self._start(LENGTH), self._now(LENGTH)))
             return self._change(LENGTH) if longer > shorter * self.length_factor else None
         return None
-
-    def _is_graded(self) -> bool:
-        """Whether the reward gives right or wrong; or partial credit, as scores that often tie on a ground truth do."""
-        row = self.history[-1]
-        partial_credit = row.get(RESPONSES, 0) / 2 if row.get(TRUTHS, 0) > 0.5 else 0
-        return row.get(LEVELS, math.inf) <= max(GRADER_LEVELS, partial_credit)
 
     def _is_clear(self, name: str) -> bool:
         """Whether the metric has moved from its start by more than three standard errors."""

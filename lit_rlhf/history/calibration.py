@@ -31,8 +31,10 @@ def calibrate(history: History, preset: list[Spec]) -> tuple[list[Spec], list[st
     if step_kl := values("kl/step"):
         peak = max(*map(abs, step_kl), LEAST_STEP_KL)
         # The brake sees single mini-batches, which scatter around the iteration's mean.
-        arguments["StepBrake"]["when"] = [f"kl/step > {_rounded(5 * peak):g}"]
-        arguments["LRBackoff"]["when"] = [f"kl/step > {_rounded(2.5 * peak):g}"]
+        for name, factor in (("StepBrake", 5), ("LRBackoff", 2.5)):
+            others = [entry for entry in arguments[name]["when"] if "kl/step" not in str(entry)]
+            arguments[name]["when"] = [f"kl/step > {_rounded(factor * peak):g}", *others]
+        arguments["LRBackoff"] |= {"aim": _rounded(peak), "recover_below": _rounded(peak / 4)}
         notes.append(f"kl/step stayed within {peak:.3g}: back off at 2.5 times that, and brake at 5 times.")
     if drift := values("kl/ref"):
         peak, late = max(*drift, LEAST_DRIFT), median(drift[-len(drift) // 4 :])

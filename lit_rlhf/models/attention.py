@@ -10,6 +10,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
 _NAME = "sdpa_by_segments"
+# Under an attention whose name they do not know, these leave their choice of keys to it.
+_SPARSE_LAYERS = {"indexed_attention", "minimax_m3_sparse"}
 
 
 class Segments:
@@ -54,7 +56,8 @@ class Segments:
 
 def use_own_attention(model: PreTrainedModel) -> bool:
     """Let a model that attends by SDPA take `segments`. Returns whether it does."""
-    if model.is_backend_compatible() and model.config._attn_implementation == "sdpa":
+    is_sparse = _SPARSE_LAYERS & set(getattr(model.config.get_text_config(), "layer_types", None) or ())
+    if not is_sparse and model.is_backend_compatible() and model.config._attn_implementation == "sdpa":
         AttentionInterface.register(_NAME, _attend)
         AttentionMaskInterface.register(_NAME, AttentionMaskInterface()["sdpa"])
         model.set_attn_implementation(_NAME)

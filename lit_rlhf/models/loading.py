@@ -155,4 +155,6 @@ def explained(source: ModelSource) -> Iterator[None]:
         yield
     except Exception as error:  # the hub, safetensors and transformers share no base class
         where = "" if Path(source.name).is_dir() else ", which is not a local folder"
-        raise UsageError(f"Cannot load the model {source.name!r}{where}: {first_line(error)}") from error
+        needs_trust = "trust_remote_code" in str(error) and not source.trust_remote_code
+        hint = " If you trust its code, set trust_remote_code." if needs_trust else ""
+        raise UsageError(f"Cannot load the model {source.name!r}{where}: {first_line(error)}{hint}") from error

@@ -8,7 +8,7 @@ from itertools import takewhile
 
 from lit_rlhf.conditions import Condition, Reading
 from lit_rlhf.conditions.base import mean, noise
-from lit_rlhf.conditions.collapse import GRADER_LEVELS, LEVELS, VALIDATION
+from lit_rlhf.conditions.collapse import LEVELS, RESPONSES, TRUTHS, VALIDATION, is_graded
 from lit_rlhf.events import Event
 from lit_rlhf.history.reading import History
 
@@ -77,7 +77,7 @@ class Course:
     @property
     def is_graded(self) -> bool:
         """Whether the reward says right or wrong, under which responses rightly grow alike."""
-        return max(self.values(LEVELS), default=math.inf) <= GRADER_LEVELS
+        return is_graded({name: max(values) for name in (LEVELS, RESPONSES, TRUTHS) if (values := self.values(name))})
 
     @property
     def stood_still(self) -> bool:
@@ -91,8 +91,8 @@ class Course:
 
     def validation_rose(self) -> bool:
         scores, errors = self.values(VALIDATION), self.values(f"{VALIDATION}_stderr")
-        is_clear = len(errors) > 1 and scores[-1] - scores[0] > SIGMAS * math.hypot(errors[0], errors[-1])
-        return is_clear or _rises(scores)
+        is_clear = scores[1:] and errors[1:] and scores[-1] - scores[0] > SIGMAS * math.hypot(errors[0], errors[-1])
+        return bool(is_clear) or _rises(scores)
 
     def learnt(self) -> bool:
         return not self.stood_still and (self.score_rose() or self.validation_rose())

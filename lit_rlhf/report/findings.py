@@ -85,4 +85,4 @@ def guards(run: Run) -> list[str]:
     has_rolled_back = any(event.action == "rollback" for event in run.events)
     if has_rolled_back or "Rollback" in str(run.options.get("trainer.callbacks")):
         return []
-    return ["Add `--config callbacks/recommended.yaml`, which goes back to healthy weights and tries more gently."]
+    return ["Add `--config callbacks/recommended.yaml`, which holds the policy back, and returns to healthy weights."]

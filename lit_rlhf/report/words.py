@@ -38,6 +38,8 @@ def number(value: float) -> str:
 
 
 def duration(seconds: float) -> str:
+    if not math.isfinite(seconds):
+        return f"{seconds} s"
     if seconds < 0.0995:
         return f"{1000 * seconds:.0f} ms"
     if seconds < 59.5:

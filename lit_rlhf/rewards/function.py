@@ -40,7 +40,7 @@ class FunctionReward(Reward):
         workers: The most processes on each rank. 0 calls it in the trainer's own, with no time limit.
         is_shaping: Whether it only adjusts other rewards, so that a response they did not score stays unscored.
         max_missing: The share of a batch that may go without a score.
-        patience: The run ends after this many batches in a row with more missing.
+        patience: The run ends after this many iterations in a row with more missing.
     """
 
     outcomes = ("abstained", "invalid", "timeout", "crashed")

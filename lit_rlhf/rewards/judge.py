@@ -54,7 +54,7 @@ class JudgeReward(Reward):
         timeout: Seconds that one request may take.
         retries: Further tries after a timeout, a lost connection or a busy server.
         max_missing: The share of a batch that may go without a score.
-        patience: The run ends after this many batches in a row with more missing.
+        patience: The run ends after this many iterations in a row with more missing.
         name: Its part is logged as reward/NAME.
         weight: Its factor in the total score.
     """

@@ -7,13 +7,13 @@ from statistics import fmean
 from torch import Tensor
 from torchmetrics import MeanMetric
 
-from lit_rlhf.algorithms.kl import k1, k3
+from lit_rlhf.algorithms.kl import KLPenalty, k1, k3
 from lit_rlhf.algorithms.masked import masked, masked_mean
 from lit_rlhf.rollout import Rollout, Sample
 from lit_rlhf.training.experience import Experience
 
 UPDATE_METRICS = {
-    "actor": ("pg_loss", "kl_loss", "entropy_loss", "clip_fraction", "grad_norm", "lr"),
+    "actor": ("pg_loss", "kl_loss", "entropy_loss", "leash_loss", "clip_fraction", "grad_norm", "lr"),
     "critic": ("loss", "clip_fraction", "grad_norm", "lr"),
 }
 
@@ -24,12 +24,12 @@ class Means:
     def __init__(self) -> None:
         self._means: dict[str, MeanMetric] = {}
 
-    def add(self, values: Mapping[str, float], weight: float = 1.0) -> None:
+    def add(self, values: Mapping[str, float]) -> None:
         for name, value in values.items():
             if name not in self._means:
                 # A NaN must show in the mean: callbacks look for it.
                 self._means[name] = MeanMetric(nan_strategy="disable", sync_on_compute=False)
-            self._means[name].update(value, weight)
+            self._means[name].update(value)
 
     def __contains__(self, name: str) -> bool:
         return name in self._means
@@ -65,19 +65,19 @@ def policy_metrics(experience: Experience) -> dict[str, float]:
 
 
 def penalty_metrics(
-    experience: Experience, updates: Mapping[str, float], coef: float | None, in_reward: bool
+    experience: Experience, updates: Mapping[str, float], penalty: KLPenalty, coef: float
 ) -> dict[str, float]:
     spread = _deviation(experience.advantages[experience.mask])
-    opposed = _reward_deviation(experience) if in_reward else spread
+    opposed = _reward_deviation(experience) if penalty.in_reward else spread
     return {
-        "kl/coef": coef or 0.0,
-        "kl/weight": (coef or 0.0) / opposed if opposed else 0.0,
-        "kl/share": _share(experience, updates),
+        "kl/coef": coef,
+        "kl/weight": coef / opposed if opposed and penalty.anchor == "reference" else 0.0,
+        "kl/share": penalty_share(experience, updates),
         "actor/advantage_std": spread,
     }
 
 
-def _share(experience: Experience, metrics: Mapping[str, float]) -> float:
+def penalty_share(experience: Experience, metrics: Mapping[str, float]) -> float:
     """The KL penalty's size against the score's if it is in the reward, else against the policy loss's."""
     if experience.kl_charge is not None:
         penalty = masked(experience.kl_charge, experience.mask).sum().abs()

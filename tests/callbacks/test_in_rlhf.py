@@ -16,6 +16,7 @@ from lit_rlhf.callbacks import (
     EntropyBonus,
     GradientGuard,
     KLSchedule,
+    Leash,
     LRBackoff,
     ReferenceReset,
     Rollback,
@@ -33,7 +34,7 @@ SETTINGS = {
     "enable_checkpointing": False,
 }
 NEVER, ALWAYS = "kl/ref > 1000", "response/count > 0"
-CONDITIONAL = [DualClip, EarlyStop, EntropyBonus, LRBackoff, ReferenceReset, Rollback, ScaleKL, StepBrake]
+CONDITIONAL = [DualClip, EarlyStop, EntropyBonus, Leash, LRBackoff, ReferenceReset, Rollback, ScaleKL, StepBrake]
 
 
 def at_step(step):
@@ -101,6 +102,32 @@ def test_the_entropy_bonus_keeps_entropy_up_and_can_lapse(fit, bare):
 
     assert [bool(row["actor/entropy_loss"]) for row in read_metrics(run.folder)] == [False, True, True, False]
     assert run.column("actor/entropy")[-1] > bare.column("actor/entropy")[-1]
+
+
+def test_the_leashs_penalty_has_the_gradient_of_a_kl_penalty_in_the_loss(fit):
+    def first_gradient(kl_coef, leash_coef):
+        recorder, leash = Gradients(), Leash(NEVER)
+        leash.coef = leash_coef
+        model = {"algorithm": "grpo", "kl_coef": kl_coef}
+        fit(callbacks=[recorder, leash], **SETTINGS | {"model": model, "max_steps": 1})
+        return torch.cat([grad.flatten() for grad in recorder.updates[0].values()])
+
+    leashed = first_gradient(0.1, 0.4)
+    torch.testing.assert_close(leashed, first_gradient(0.5, 0.0), atol=1e-6, rtol=1e-4)
+    assert (leashed - first_gradient(0.1, 0.0)).norm() > 0.01
+
+
+def test_the_leash_lifts_a_coefficient_of_zero_and_is_idle_with_no_reference(fit):
+    lifted = fit(callbacks=[Leash(at_step(2))], **SETTINGS | {"model": {"kl_coef": 0}})
+    assert lifted.column("kl/coef") == pytest.approx([0, 0, 0.02, 0.02]) and len(lifted.column("actor/leash_loss")) == 2
+
+    assert fit(callbacks=[Leash(ALWAYS)], model={"use_reference": False}).events == []
+
+
+@pytest.mark.parametrize("kind", [LRBackoff, Rollback])
+def test_a_cut_can_spare_the_critic(fit, kind):
+    run = fit(callbacks=[kind(at_step(1), policy_only=True)], **SETTINGS | {"max_steps": 2})
+    assert run.column("actor/lr") + run.column("critic/lr") == pytest.approx([3e-3, 1.5e-3, 1e-3, 1e-3])
 
 
 def test_the_brake_drops_the_update_that_trips_it_and_the_rest(fit):
@@ -200,7 +227,8 @@ def everything():
         AdaptiveKL(0.01, start=0.2, lower_target_when=Spike("kl/ref", 1.5)),
         EntropyBonus(when=at_step(2), target=2.7),
         DualClip(1.1, when=at_step(3)),
-        LRBackoff(at_step(3), recover_after=4),
+        LRBackoff(at_step(3), recover_after=4, aim=1e-3, recover_below=1),
+        Leash(at_step(2), shorten_when=at_step(4)),
         ReferenceReset(every=3),
         GradientGuard(spike_factor=1.2, spike_floor=0),
         StepBrake("kl/step > 0.05"),

@@ -63,8 +63,8 @@ def test_presets_stack_and_a_later_callback_replaces_its_namesake(config):
         "-c", config, "-c", RECOMMENDED, "-c", "tuned.yaml", "--trainer.callbacks+=DualClip"
     )
 
-    assert [c.name for c in callbacks] == ["GradientGuard", "StepBrake", "LRBackoff", "Rollback", "Too", "DualClip"]
-    assert [condition.limit for condition in callbacks[3].conditions] == [9]
+    assert " ".join(c.name for c in callbacks) == "GradientGuard StepBrake LRBackoff Leash Rollback Too DualClip"
+    assert [condition.limit for condition in callbacks[4].conditions] == [9]
 
 
 def test_the_saved_config_rebuilds_the_callbacks(command, config):

@@ -88,7 +88,8 @@ def run(steps=20, **ends):
         ({"score": 1, "ref": 3, "length": 400}, True, True),
         ({"score": 1, "ref": None, "entropy": 2, "distinct_2": 0.4}, True, True),
         ({"score": 0, "ref": 3, "distinct_2": 0.4}, False, True),
-        ({"score": 1, "ref": 3}, False, False),
+        ({"score": 1, "ref": 3}, True, True),  # the reference finds the responses ever stranger
+        ({"score": 1, "ref": 3, "entropy": 1.5}, False, False),
         ({"score": 1, "ref": 0.3, "distinct_2": 0.4}, True, True),
         ({"score": 1, "ref": 0.3, "entropy": 0.5, "distinct_2": 0.8, "length": 400}, False, False),
         ({"score": 1, "ref": None, "entropy": 0.5, "length": 400}, False, False),
@@ -112,6 +113,21 @@ def test_under_a_grader_only_validation_tells_of_hacking():
     for step, score in ((0, 0.6), (14, 0.3)):
         rows[step] |= {"val/score": score, "val/score_stderr": 0.02}
     assert firings(RewardHacking(), rows)[0] == 15
+
+
+@pytest.mark.parametrize(("levels", "truths", "fires"), [(9, 1, False), (9, 0, True), (30, 1, True)])
+def test_partial_credit_on_a_ground_truth_counts_as_a_graders(levels, truths, fires):
+    reward = {"reward/levels": levels, "reward/ground_truths": truths, "response/count": 32}
+    assert bool(firings(Collapse(), [row | reward for row in run(score=1, ref=3, distinct_2=0.4)])) == fires
+
+
+@pytest.mark.parametrize("wild", [-9, 9])
+def test_a_spell_of_wild_scores_is_no_drop_and_hides_no_later_one(wild):
+    def spell(score, error, count):
+        return [{"m": score + 0.01 * (step % 2), "m_stderr": error} for step in range(count)]
+
+    rows = spell(0.8, 0.02, 20) + spell(wild, 5, 6) + spell(0.8, 0.02, 60) + spell(0.1, 0.02, 5)
+    assert 86 < firings(Drop("m", tolerance=0.25, smooth=5), rows)[0] < 91
 
 
 def test_a_rollback_takes_the_best_back_too():

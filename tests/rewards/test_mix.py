@@ -79,6 +79,20 @@ def test_a_spell_of_missing_scores_passes_and_a_lasting_one_ends_the_run():
         mix(SAMPLES)
 
 
+@pytest.mark.filterwarnings("ignore:The reward")
+def test_the_batches_of_one_validation_count_as_one_iteration():
+    mix = RewardMix([reward := Given("a", 1, 1, 1)])
+    mix(SAMPLES)
+    reward.scores = (math.nan,) * 3
+    for step in [*range(1, 10), *[9] * 20]:
+        mix.set_progress(step, 100, 0)
+        mix(SAMPLES)
+
+    mix.set_progress(10, 100, 0)
+    with pytest.raises(UsageError, match="in a row"):
+        mix(SAMPLES)
+
+
 def test_a_reward_that_has_never_given_a_score_ends_the_run_sooner():
     mix = RewardMix([Given("a", None, None, None)])
     mix(SAMPLES), mix(SAMPLES)

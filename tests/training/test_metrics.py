@@ -4,10 +4,11 @@ from dataclasses import replace
 import pytest
 import torch
 
+from lit_rlhf.algorithms.kl import KLPenalty
 from lit_rlhf.models.head import TokenStats
 from lit_rlhf.rollout import Prompt, Rollout, Sample, Scores
 from lit_rlhf.training.experience import Experience
-from lit_rlhf.training.metrics import Means, penalty_share, policy_metrics, rollout_metrics
+from lit_rlhf.training.metrics import Means, penalty_metrics, penalty_share, policy_metrics, rollout_metrics
 from tests.training.test_batching import rollout_of
 
 
@@ -29,6 +30,8 @@ def test_rollout_metrics():
     assert metrics["response/distinct_2"] == 2 / 4
     assert (metrics["reward/score"], metrics["reward/flat_groups"], metrics["response/length"]) == (1, 0.5, 2)
     assert metrics["reward/std"] == pytest.approx((2 / 3) ** 0.5)
+    assert (metrics["reward/score_stderr"], metrics["reward/ground_truths"]) == (0, 0)  # both prompts have a mean of 1
+    assert rollout_metrics(rollout_of([(1,)] * 4, 2, [0, 0, 1, 3]))["reward/score_stderr"] == pytest.approx(1)
     assert "response/turns" not in metrics
 
 
@@ -84,6 +87,15 @@ def test_the_penalty_is_set_against_the_scores_or_else_the_advantages():
     assert penalty_share(experience_of(), {"actor/kl_loss": -0.5}) == 0.5 / 2
     assert penalty_share(experience_of(), {}) == 0
     assert penalty_share(experience_of(advantages=by_token(0, 0, 0)), {"actor/kl_loss": 1}) == 0
+
+
+def test_the_penaltys_weight_is_its_coefficient_over_the_deviation_that_it_pulls_against():
+    def weight(place, anchor="reference", **changes):
+        return penalty_metrics(experience_of(**changes), {}, KLPenalty.choose(None, place, anchor), 0.5)["kl/weight"]
+
+    assert weight("loss") == pytest.approx(0.5 / 8**0.5)
+    assert weight("reward", values=by_token(1, 1, 0), returns=by_token(1, 3, 9)) == pytest.approx(0.5 / 2**0.5)
+    assert weight("reward") == weight("loss", "previous") == 0
 
 
 def test_means_keep_a_nan_in_sight():

@@ -91,7 +91,7 @@ class Objective:
 
         policy = self._policy_loss(tokens)
         terms = {"pg": policy.loss, "kl": kl_penalty}
-        terms |= {name: term(tokens) for name, term in self.terms.items()}
+        terms |= {name: self.terms[name](tokens) for name in sorted(self.terms)}  # so that the order changes no bit
         parts = {name: (clean(term) * share.of_loss).sum() for name, term in terms.items() if term is not None}
 
         metrics = {f"{name}_loss": part.detach() for name, part in parts.items()}

@@ -44,7 +44,7 @@ def at_step(step):
 def eager(kind, **options):
     """One that acts from the first step."""
     if kind in CONDITIONAL:
-        return kind(when=ALWAYS, **options | ({"bound": 1.01} if kind is DualClip else {}))
+        return kind(when=ALWAYS, **options | {DualClip: {"bound": 1.01}, Leash: {"drift": 1e-3}}.get(kind, {}))
     special = {AdaptiveKL: {"target": 1e-4}, KLSchedule: {"phases": [(0, 0.5)]}, GradientGuard: {"limit": 1e-3}}
     return kind(**special[kind], **options)
 

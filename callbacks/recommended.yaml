@@ -9,7 +9,7 @@ trainer:
       init_args:
         when:
           - "kl/step > 0.1"
-          - {class_path: Spike, init_args: {metric: reward/std, factor: 10, floor: 1, lookback: 100}}  # wild scores
+          - {class_path: Spike, init_args: {metric: reward/std, factor: 10, floor: 10, lookback: 100}}  # wild scores
     - class_path: LRBackoff
       init_args:
         when:

@@ -37,7 +37,7 @@ def test_the_figures_come_out(scores, tmp_path, monkeypatch):
         monkeypatch.setattr(module, "STRESS", {name: tables.STRESS[name] for name in STRESSES})
     plots.gains(scores, tmp_path / "gains.png")
 
-    assert "| **deadly** | **0%** (0–66) |" in tables.stress_table(scores)
+    assert "| **deadly** | **0%** of 2 (0–66) |" in tables.stress_table(scores)
     assert (tmp_path / "gains.png").read_bytes().startswith(b"\x89PNG")
 
 

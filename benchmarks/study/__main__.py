@@ -61,12 +61,14 @@ def _small_model(options: argparse.Namespace) -> Path:
 def _write_runs(scores: tables.Scores, seeds: range, file: Path) -> None:
     with file.open("w", newline="") as text:
         rows = csv.writer(text, lineterminator="\n")
-        rows.writerow(["scenario", "arm", "seed", "quality", "succeeded", "rollbacks", "stops"])
+        rows.writerow(["scenario", "arm", "seed", "quality", "succeeded", "rollbacks", "stops", "died"])
         for (name, arm), found in scores.results.items():
             for seed, outcome, won in zip(seeds, found, scores.successes(name, arm), strict=False):
                 actions = [event["action"] for event in outcome["events"]]
                 counts = [actions.count(action) for action in ("rollback", "stop")]
-                rows.writerow([name, arm, seed, f"{outcome['quality']:.3f}", int(won), *counts])
+                rows.writerow(
+                    [name, arm, seed, f"{outcome['quality']:.3f}", int(won), *counts, int("error" in outcome)]
+                )
 
 
 def main() -> None:

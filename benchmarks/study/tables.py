@@ -12,6 +12,7 @@ from benchmarks.study.versus_trl import Curves
 
 ARMS = ("none", *RECIPES, "recommended")
 Z = 1.96
+CLEAR_LOSS = 0.25  # of the gain; less may be noise, on so few seeds
 
 
 @dataclass(frozen=True)
@@ -65,9 +66,11 @@ def healthy_table(scores: Scores) -> str:
         tally = _share if len(names) > 1 else _count
         won = tally([each for name in names for each in scores.successes(name, "none")])
         raised = [tally([each for name in names for each in alarms(name, arm)]) for arm in ARMS[1:]]
+        found = [outcome for name in names for outcome in scores.results[name, "recommended"]]
+        raised.append(tally([any(event["callback"] == "Leash" for event in each["events"]) for each in found]))
         return [label, f"{fmean(none):.2f}", won, *raised, f"{_mean(changes, '+.1f')}%"]
 
-    head = ["setting", "quality", "succeed", *(f"alarms: {arm}" for arm in ARMS[1:]), "change in quality"]
+    head = ["setting", "quality", "succeed", *(f"alarms: {arm}" for arm in ARMS[1:]), "leashed", "change in quality"]
     return _table(head, [*(row(name, [name]) for name in HEALTHY), row("**all**", list(HEALTHY))])
 
 
@@ -76,14 +79,19 @@ def leave_one_out_table(scores: Scores) -> str:
     for arm in dict.fromkeys(arm for _, arm in scores.results if arm.startswith("without")):
         seeds = len(scores.results[next(iter(STRESS)), arm])
         losses = {n: fmean(scores.gains(n, "recommended")[:seeds]) - fmean(scores.gains(n, arm)) for n in STRESS}
-        worst = [f"{name} (−{losses[name]:.2f})" for name in sorted(STRESS, key=losses.get, reverse=True)[:2]]
+        worst = [f"{name} (−{losses[name]:.2f})" for name in STRESS if losses[name] > CLEAR_LOSS]
         won = [each for name in STRESS for each in scores.successes(name, arm)]
         rows.append(
-            [arm, _share(won), _mean([g for name in STRESS for g in scores.gains(name, arm)]), "; ".join(worst)]
+            [
+                arm,
+                _share(won),
+                _mean([g for name in STRESS for g in scores.gains(name, arm)]),
+                "; ".join(worst) or "none",
+            ]
         )
     won = [each for name in STRESS for each in scores.successes(name, "recommended")[:seeds]]
     whole = ["recommended", _share(won), _mean([g for n in STRESS for g in scores.gains(n, "recommended")[:seeds]]), ""]
-    return _table(["arm", "succeed", "share of the gain", "loses most in"], [whole, *rows])
+    return _table(["arm", "succeed", "share of the gain", f"loses over {CLEAR_LOSS} of the gain in"], [whole, *rows])
 
 
 def halving_table(results: Results) -> str:
@@ -124,12 +132,16 @@ def policies_table(policies: dict[str, Outcome]) -> str:
 
 def validation_table(outcome: Outcome) -> str:
     rows = [
-        [str(step), f"{metrics['val/score']:.2f} ± {Z * metrics['val/score_stderr']:.2f}"]
+        [
+            str(step),
+            f"{metrics['val/score']:.2f} ± {Z * metrics['val/score_stderr']:.2f}",
+            f"{metrics['val/truncated']:.2f}",
+        ]
         for step, metrics in outcome["history"]
         if "val/score" in metrics
     ]
     events = [f"{event['step']}: {event['callback']}, {event['action']}" for event in outcome["events"]]
-    return _table(["iteration", "held-out accuracy"], rows) + f"\n\nEvents: {'; '.join(events) or 'none'}."
+    return _table(["iteration", "held-out accuracy", "cut off"], rows) + f"\n\nEvents: {'; '.join(events) or 'none'}."
 
 
 def wilson(successes: Sequence[bool]) -> tuple[float, float]:
@@ -147,7 +159,7 @@ def _share(successes: Sequence[bool]) -> str:
     if not successes:
         return "–"
     low, high = wilson(successes)
-    return f"**{fmean(successes):.0%}** ({100 * low:.0f}–{100 * high:.0f})"
+    return f"**{fmean(successes):.0%}** of {len(successes)} ({100 * low:.0f}–{100 * high:.0f})"
 
 
 def _mean(values: Sequence[float], form: str = ".2f") -> str:

@@ -1,4 +1,4 @@
-"""Each task's proxy reward, which a run trains and validates on, and its true quality, which nothing in a run sees."""
+"""Each task's proxy reward, which a run trains and validates on, and its true quality, which no run is told."""
 
 import math
 from collections.abc import Callable, Sequence

@@ -64,7 +64,7 @@ class Trial:
 
     @property
     def key(self) -> str:
-        """Changes with all that the study sets, so that a kept outcome is never taken for another's."""
+        """Of the settings, callbacks and seed, but not of the code: after a change to that, empty the folder."""
         described = json.dumps([asdict(self), self.scenario.model_options(), ITERATIONS], sort_keys=True)
         return hashlib.sha256(described.encode()).hexdigest()[:16]
 
@@ -92,13 +92,15 @@ def run(trial: Trial, folder: Path) -> Outcome:
     try:
         trainer.fit(module, datamodule=data)
         outcome = judge(place / "policy", scenario.task)
-    except UsageError as error:  # as when the weights are no longer finite: nothing is delivered
-        outcome = {"quality": 0.0, "error": str(error)}
-    record = read_run(place) if recorded.qualities else None
-    history, events = (record.history, record.events) if record else ([], [])
-    curves = {name: [metrics[name] for _, metrics in history if name in metrics] for name in CURVES}
+    except UsageError as error:
+        if not recorded.qualities:  # it never began, which is the study's mistake
+            raise
+        # As when the weights are no longer finite: nothing is delivered.
+        outcome = {"quality": 0.0, "hacks": 0.0, "error": str(error)}
+    record = read_run(place)
+    curves = {name: [metrics[name] for _, metrics in record.history if name in metrics] for name in CURVES}
     shutil.rmtree(place, ignore_errors=True)
-    return outcome | {"events": list(map(asdict, events)), "curves": curves | {"quality": recorded.qualities}}
+    return outcome | {"events": list(map(asdict, record.events)), "curves": curves | {"quality": recorded.qualities}}
 
 
 @torch.no_grad()

@@ -10,7 +10,7 @@ from lit_rlhf.callbacks.base import CoefficientCallback, Verdict
 from lit_rlhf.callbacks.seams.host import objective_of
 from lit_rlhf.conditions import Reading, When, parse_conditions
 from lit_rlhf.conditions.collapse import ENTROPY, KL, LENGTH
-from lit_rlhf.errors import UsageError, require_between, require_positive
+from lit_rlhf.errors import UsageError, require_between, require_positive, warn
 
 WEIGHT, SPREAD = "kl/weight", "actor/advantage_std"
 SHORTEST = 0.2  # of the full length
@@ -29,11 +29,11 @@ class Leash(CoefficientCallback):
         drift: Its full length: the kl/ref that it allows, as a share of the entropy that the run began with.
         shorten: What such a step multiplies its length by.
         ease: What any other step multiplies it by, up to the full length.
-        kl_floor: As it goes on, it lifts the KL coefficient to this. Only a penalty in the reward holds length.
+        kl_floor: As it goes on, it lifts the KL coefficient to this, which under PPO keeps responses from growing.
     """
 
-    kept = ("length", "first_entropy", "rule", "coef")
-    needs_when, needs_coefficient = True, False
+    kept = ("length", "first_entropy", "rule", "spread", "coef", "cause", "worsened")
+    needs_when = True
 
     def __init__(
         self,
@@ -55,7 +55,9 @@ class Leash(CoefficientCallback):
         self.drift, self.shorten, self.ease, self.kl_floor = drift, shorten, ease, kl_floor
         self.length: float | None = None  # as a share of the full one, once it is on
         self.first_entropy: float | None = None
-        self.rule, self.coef = LeashRule(), 0.0
+        self.rule, self.spread, self.coef = LeashRule(), 1.0, 0.0
+        self.cause = self.worsened = ""  # they wait for a reading with a KL, which a validation's is not
+        self.needs_coefficient = self.coefficient.attribute != "kl_coef"
 
     def watched_metrics(self) -> list[str]:
         return [*super().watched_metrics(), KL, ENTROPY, LENGTH, WEIGHT, SPREAD]
@@ -67,20 +69,27 @@ class Leash(CoefficientCallback):
     def decide(self, reading: Reading) -> Verdict | None:
         reasons = [condition.update(reading) for condition in self.conditions]
         known = {name: value for name, value in reading.values.items() if math.isfinite(value)}
+        self.cause = self.cause or next(filter(None, reasons), "")
+        self.worsened = self.worsened or next(filter(None, reasons[self._shortening]), "")
         if KL not in known:
+            if self.cause and self.first_entropy is None and reading.step > 0:
+                warn(f"{self.name} cannot act, as the run logs no {KL}.")
             return None
         self.first_entropy = self.first_entropy or max(known.get(ENTROPY, 1.0), LEAST_ENTROPY)
         self.rule.take_in(known[KL], known.get(LENGTH, 1.0))
-        cause, worsened = (next(filter(None, some), "") for some in (reasons, reasons[self._shortening]))
+        self.spread = known.get(SPREAD) or self.spread  # a batch with no signal says nothing of the next
+        cause, worsened, self.cause, self.worsened = self.cause, self.worsened, "", ""
         if self.length is None and not cause:
             return None
 
         before = self.length
         self.length = min(max((before or 1.0) * (self.shorten if worsened else self.ease), SHORTEST), 1.0)
         allowed = self.length * self.drift * self.first_entropy
-        self.coef = max(self.rule.weight(allowed) - known.get(WEIGHT, 0.0), 0.0) * known.get(SPREAD, 1.0)
+        self.coef = max(self.rule.weight(allowed) - known.get(WEIGHT, 0.0), 0.0) * self.spread
         if before is None:
-            return Verdict("adjust", cause, f"keep {KL} near {allowed:.2g} or below", self.kl_floor)
+            remedy = f"keep {KL} near {allowed:.2g} or below"
+            remedy += f", with {self.coefficient.attribute} at {self.kl_floor:g} or more" * (self.kl_floor > 0)
+            return Verdict("adjust", cause, remedy, self.kl_floor)
         if worsened and before == 1:
             return Verdict("adjust", worsened, f"allow less {KL} for as long as that lasts")
         return None
@@ -92,6 +101,7 @@ class Leash(CoefficientCallback):
     def on_rollback(self, trainer: Any, module: Any, step: int) -> None:
         super().on_rollback(trainer, module, step)
         self.rule.forget()
+        self.worsened = ""
 
     def _term(self, tokens: Tokens) -> Tensor | None:
         if not self.coef:

@@ -8,6 +8,7 @@ from lit_rlhf.conditions.base import mean
 from lit_rlhf.errors import require_between, require_positive
 
 STEP_KL = "kl/step"
+STANDSTILL = 1e-9
 
 
 class LRBackoff(StabilityCallback):
@@ -21,7 +22,7 @@ class LRBackoff(StabilityCallback):
         floor: The least share of the scheduled rate that it leaves.
         recover_after: Calm steps after which one cut is undone; null for never.
         aim: The step KL that a cut aims at. It then cuts as deep as that takes, if `factor` is too little.
-            A rate that needs two cuts' worth before its first calm stretch was simply too high, and stays cut.
+            A cut deeper than `factor` squared, in the first `recover_after` steps, stays: the rate was simply too high.
         recover_below: A cut is undone only where the mean step KL of those calm steps is below this.
         policy_only: Cut only the first optimizer's rate, so that a critic goes on learning.
     """
@@ -57,7 +58,10 @@ class LRBackoff(StabilityCallback):
 
     def decide(self, reading: Reading) -> Verdict | None:
         cause = self.fired(reading)
-        if math.isfinite(step_kl := reading.values.get(STEP_KL, math.nan)):
+        step_kl = reading.values.get(STEP_KL, math.nan)
+        if self.recover_below and abs(step_kl) < STANDSTILL:
+            self.calm_since += 1  # with no update, the rate has not been tried
+        elif math.isfinite(step_kl):
             self.step_kls = [*self.step_kls, step_kl][-(self.recover_after or 1) :]
         if any(condition.breaches for condition in self.conditions):
             self.calm_since = reading.step

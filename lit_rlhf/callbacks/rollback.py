@@ -27,7 +27,7 @@ class Rollback(CoefficientCallback):
         kl_factor: Each rollback multiplies the KL coefficient by this, if the host has one.
         kl_floor: And lifts it to at least this, even from 0.
         calm: Readings without trouble after which a snapshot counts as healthy.
-        every_steps: Steps between snapshots. By default, as few as keep their cost under 1% of the time.
+        every_steps: Steps between snapshots. By default, as few as keep a cost of over 0.1 s under 1% of the time.
         every_epochs: Or epochs between them.
         weights_only: Keep no optimizer state, which takes a third of the room. Its moments then start afresh.
         storage: Where the two snapshots lie: `memory`, `disk`, or `auto` for memory if they fit.

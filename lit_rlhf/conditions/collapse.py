@@ -15,12 +15,13 @@ SMOOTH = 3
 RESPONSES, TRUTHS = "response/count", "reward/ground_truths"
 SURPRISE = "the reference's loss on the responses"  # entropy plus KL
 GRADER_LEVELS = 4  # right or wrong, and perhaps well formed or not
+CREDIT_LEVELS = 16
 SEVERE_LOSS, SEVERE_DRIFT = 2.5, 0.2  # times `diversity_loss`, which needs only this share of `drift`
 
 
 def is_graded(row: Row) -> bool:
     """Whether the reward gives right or wrong; or partial credit, as scores that often tie on a ground truth do."""
-    partial_credit = row.get(RESPONSES, 0) / 2 if row.get(TRUTHS, 0) > 0.5 else 0
+    partial_credit = min(row.get(RESPONSES, 0) / 2, CREDIT_LEVELS) if row.get(TRUTHS, 0) > 0.5 else 0
     return row.get(LEVELS, math.inf) <= max(GRADER_LEVELS, partial_credit)
 
 

@@ -22,6 +22,8 @@ class _Trend(Condition):
 class Spike(Condition):
     """The metric's size jumps to a multiple of its recent median, or is not finite.
 
+    The median leaves zeros out, or under a sparse reward every signal would be a spike.
+
     Args:
         metric: The logged name to watch.
         factor: How many times the median counts as a spike.
@@ -40,10 +42,10 @@ class Spike(Condition):
     @property
     def threshold(self) -> float:
         """What the last value had to stay under."""
-        before = [abs(value) for value in self.values(self.lookback + 1)[:-1] if math.isfinite(value)]
+        before = [abs(value) for value in self.values(self.lookback + 1)[:-1] if 0 < abs(value) < math.inf]
         if len(before) < MIN_HISTORY:
             return math.inf
-        return max(self.factor * median(before), self.floor) or math.inf
+        return max(self.factor * median(before), self.floor)
 
     def breach(self) -> str | None:
         (value,) = self.values(1)

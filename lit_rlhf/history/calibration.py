@@ -21,6 +21,9 @@ def calibrate(history: History, preset: list[Spec]) -> tuple[list[Spec], list[st
     arguments = {spec["class_path"].rpartition(".")[2]: spec.setdefault("init_args", {}) for spec in preset}
     rollback, notes = arguments["Rollback"]["when"], []
 
+    for option in ("kl_factor", "kl_floor"):  # no leash answers to the limits added here
+        arguments["Rollback"].pop(option, None)
+
     def values(name: str) -> list[float]:
         return [metrics[name] for _, metrics in history if math.isfinite(metrics.get(name, math.nan))]
 

@@ -45,7 +45,8 @@ class MissingScores:
         problem = f"The reward {self.reward.name!r} gave no score to {len(lost)} of {len(samples)} responses"
         cause = f"For {sample.prompt.origin or 'one of them'}, {verdict.detail.rstrip('.')}."
         if self._bad_batches >= self._patience(outcome):
-            streak = f", and to too few in {self._bad_batches} batches in a row" if self._bad_batches > 1 else ""
+            unit = "iterations" if self._has_worked and self._counted_step else "batches"
+            streak = f", and to too few in {self._bad_batches} {unit} in a row" if self._bad_batches > 1 else ""
             raise ScoringError(f"{problem}{streak}. {cause}")
         if verdict.failed and outcome not in self._warned_of:
             self._warned_of.add(outcome)

@@ -7,6 +7,7 @@ from lit_rlhf.conditions import Reading
 
 # With a tenth of its entropy allowed, the weight that holds it is 1 / √(2 × 0.2 × 10) = 0.5.
 USUAL = {"kl/ref": 0.2, "actor/entropy": 2.0, "response/length": 10.0, "actor/advantage_std": 1.0, "bad": 0.0}
+LOW = 1e-5  # a step KL
 
 
 def trace(callback, attribute, rows):
@@ -45,6 +46,11 @@ def test_the_leash_shortens_while_trouble_lasts_and_then_eases():
     assert lengths == [None, 1, 0.5, 0.25, 0.2, 0.2, 0.4, 0.8, 1, 0.5] and events == [2, 3, 10]
 
 
+def test_the_leash_answers_to_validation_and_holds_through_a_batch_with_no_signal():
+    rows = [USUAL, {"val/score": 0.0}, USUAL, USUAL | {"actor/advantage_std": 0.0}]
+    assert trace(Leash("val/score < 1", drift=0.1), "coef", rows) == (pytest.approx([0, 0, 0.5, 0.5]), [3])
+
+
 def test_a_kl_that_is_not_finite_leaves_the_leash_as_it_was():
     rows = [USUAL | {"bad": 1}, USUAL | {"kl/ref": float("nan")}, USUAL]
     assert trace(Leash("bad > 0", drift=0.1), "coef", rows)[0] == pytest.approx([0.5] * 3)
@@ -53,11 +59,12 @@ def test_a_kl_that_is_not_finite_leaves_the_leash_as_it_was():
 @pytest.mark.parametrize(
     ("step_kls", "scales"),
     [
-        ([0, 0, 1, 0, 0, 0, 0], [1, 1, 0.1, 0.1, 0.2, 0.2, 0.4]),  # as deep as the aim asks, and given back
-        ([1, 0, 0, 0, 0], [0.1] * 5),  # too high from the start
-        ([0.03, 0, 0], [0.5, 0.5, 1]),
-        ([0.03, 0.005, 0.005, 0.005, 0, 0], [0.5] * 5 + [1]),  # calm, but with no room
-        ([float("nan"), 0, 0], [0.5, 0.5, 1]),
+        ([LOW, LOW, 1, LOW, LOW, LOW, LOW], [1, 1, 0.1, 0.1, 0.2, 0.2, 0.4]),  # as deep as the aim asks, and given back
+        ([1, LOW, LOW, LOW, LOW], [0.1] * 5),  # too high from the start
+        ([0.03, LOW, LOW], [0.5, 0.5, 1]),
+        ([0.03, 0, 0, 0, LOW, LOW], [0.5] * 5 + [1]),  # steps with no update prove nothing
+        ([0.03, 0.005, 0.005, 0.005, LOW, LOW], [0.5] * 5 + [1]),  # calm, but with no room
+        ([float("nan"), LOW, LOW], [0.5, 0.5, 1]),
     ],
 )
 def test_the_backoff_cuts_and_recovers_by_the_step_kl(step_kls, scales):

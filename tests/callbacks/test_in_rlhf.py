@@ -121,7 +121,8 @@ def test_the_leash_lifts_a_coefficient_of_zero_and_is_idle_with_no_reference(fit
     lifted = fit(callbacks=[Leash(at_step(2))], **SETTINGS | {"model": {"kl_coef": 0}})
     assert lifted.column("kl/coef") == pytest.approx([0, 0, 0.02, 0.02]) and len(lifted.column("actor/leash_loss")) == 2
 
-    assert fit(callbacks=[Leash(ALWAYS)], model={"use_reference": False}).events == []
+    with pytest.warns(UserWarning, match="Leash cannot act, as the run logs no kl/ref"):
+        assert fit(callbacks=[Leash(ALWAYS)], model={"use_reference": False}).events == []
 
 
 @pytest.mark.parametrize("kind", [LRBackoff, Rollback])

@@ -38,6 +38,7 @@ def firings(condition, values, first=1):
         (NonFinite("m"), [0, math.inf, math.nan, 1e300], [2, 3]),
         (Spike("m", 3), [1, 9, 1, 1, 1, 1, -4, 3, math.nan, 4], [7, 9, 10]),
         (Spike("m", 3, floor=1), [0.001] * 6 + [0.9, 2], [8]),
+        (Spike("m", 3, floor=1), [0, 0, 0, 2] * 6 + [7], [25]),
         (Swing("m", 0.05), [1, 2, 1.95, 1.8], [4]),
         (Swing("m", 0.05, "either"), [1, 2, 1.95, 1.8], [2, 4]),
         (Plateau("m", 2), [1, 2, 2, 3, 2, 3, 4], [6]),
@@ -115,9 +116,9 @@ def test_under_a_grader_only_validation_tells_of_hacking():
     assert firings(RewardHacking(), rows)[0] == 15
 
 
-@pytest.mark.parametrize(("levels", "truths", "fires"), [(9, 1, False), (9, 0, True), (30, 1, True)])
+@pytest.mark.parametrize(("levels", "truths", "fires"), [(9, 1, False), (9, 0, True), (17, 1, True)])
 def test_partial_credit_on_a_ground_truth_counts_as_a_graders(levels, truths, fires):
-    reward = {"reward/levels": levels, "reward/ground_truths": truths, "response/count": 32}
+    reward = {"reward/levels": levels, "reward/ground_truths": truths, "response/count": 64}
     assert bool(firings(Collapse(), [row | reward for row in run(score=1, ref=3, distinct_2=0.4)])) == fires
 
 

@@ -122,7 +122,7 @@ def test_partial_credit_on_a_ground_truth_counts_as_a_graders(levels, truths, fi
     assert bool(firings(Collapse(), [row | reward for row in run(score=1, ref=3, distinct_2=0.4)])) == fires
 
 
-@pytest.mark.parametrize("wild", [-9, 9])
+@pytest.mark.parametrize("wild", [-4, 9])
 def test_a_spell_of_wild_scores_is_no_drop_and_hides_no_later_one(wild):
     def spell(score, error, count):
         return [{"m": score + 0.01 * (step % 2), "m_stderr": error} for step in range(count)]

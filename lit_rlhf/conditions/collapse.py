@@ -36,7 +36,7 @@ class Collapse(Condition):
         drift: What counts as far: kl/ref, or with no reference the entropy lost, in nats or as a share.
         diversity_loss: The share of response/distinct_2 that may be lost.
         length_factor: How many times longer or shorter the responses may get.
-        surprise: By how much the reference's loss on the responses may rise, in nats for each token.
+        surprise: By how much the reference's loss on the responses may rise, in nats for each token; null for any.
     """
 
     name = "collapse"
@@ -47,7 +47,7 @@ class Collapse(Condition):
         drift: float = 0.5,
         diversity_loss: float = 0.1,
         length_factor: float = 2.0,
-        surprise: float = 1.0,
+        surprise: float | None = 1.0,
         **options: Any,
     ) -> None:
         super().__init__(metric, **options)
@@ -55,7 +55,7 @@ class Collapse(Condition):
         require_between(0, 1, diversity_loss=diversity_loss)
         require_between(1, length_factor=length_factor)
         self.drift, self.diversity_loss, self.length_factor = drift, diversity_loss, length_factor
-        self.surprise = surprise
+        self.surprise = surprise or math.inf
         self.opening: list[Row] = []  # the run's first readings, which outlive the history
         self.validation = Drop(VALIDATION)
 

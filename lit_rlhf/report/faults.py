@@ -43,7 +43,7 @@ class Faults:
 
     @cached_property
     def collapse(self) -> Alarm | None:
-        return self.course.alarm(Collapse())
+        return self.course.alarm(Collapse(surprise=None))  # that symptom alone is called a KL runaway
 
     def mismatch(self) -> Finding | None:
         gaps = self.course.values(ENGINE_KL)

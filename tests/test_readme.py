@@ -157,7 +157,7 @@ def test_the_contributors_four_files_train_together(reader, monkeypatch):
     page = reader((ROOT / "docs/contributing.md").read_text())
     for code in blocks(page.text, "python"):
         Path(code.split()[1]).write_text(code)
-    monkeypatch.setattr(sys.modules[__name__], "SMALL_RUN", [*SMALL_RUN[1:-1], "--trainer.max_steps=2"])
+    monkeypatch.setattr(sys.modules[__name__], "SMALL_RUN", ["--trainer.max_steps=2", "--trainer.accelerator=cpu"])
     page.follow()
 
     (run,) = Path("runs").iterdir()

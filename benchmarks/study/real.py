@@ -41,6 +41,7 @@ def targets(folder: Path) -> dict[float, Outcome]:
     """With GRPO, whose iterations take half as long."""
     flags = ["--model.algorithm=grpo", "--model.mini_batches=1", "--model.actor_lr=6e-5", "--model.kl_coef=0.2"]
     flags += ["--data.prompts_per_iteration=8", "--data.samples_per_prompt=4", "--data.val_files=null"]
+    flags.append("--trainer.max_steps=20")
     return {
         target: _fit(folder / f"target-{target}", [SENTIMENT, *flags, _controller(target)], judge_tone)
         for target in TARGETS

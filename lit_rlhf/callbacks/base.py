@@ -27,6 +27,10 @@ def is_judge(callback: Callback) -> bool:
     return hasattr(callback, "on_rollback") and not isinstance(callback, Checkpoint)
 
 
+def _turn(callback: Callback) -> int:
+    return callback.turn if isinstance(callback, StabilityCallback) else 0
+
+
 @dataclass(frozen=True)
 class Verdict:
     """A decision, not yet carried out. Without an `action` it is routine steering, and no event."""
@@ -49,6 +53,7 @@ class StabilityCallback(Callback):
     kept: tuple[str, ...] = ()  # attributes that a resume restores: numbers, or objects with a state_dict
     needs_when = False
     needs_tensors = False  # whether it touches weights, gradients or optimizers
+    turn = 0  # one with a higher number runs behind the others
 
     def __init__(self, when: When = None, *, name: str | None = None, warn_only: bool = False) -> None:
         self.conditions = parse_conditions(when)
@@ -126,6 +131,10 @@ class StabilityCallback(Callback):
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._start_afresh_for(trainer)
+        if self.turn:
+            end = 1 + max(at for at, callback in enumerate(trainer.callbacks) if is_judge(callback))
+            judges = sorted(trainer.callbacks[:end], key=_turn)
+            trainer.callbacks = [*judges, *trainer.callbacks[end:]]
         twins = [other for other in trainer.callbacks if type(other) is type(self) and other.name == self.name]
         self._key = f"{type(self).__name__}({self.name}, {twins.index(self)})"
         self._progress, self._running = BEFORE_TRAINING, False

@@ -2,7 +2,7 @@ import time
 from dataclasses import replace
 from typing import Any
 
-from lit_rlhf.callbacks.base import CoefficientCallback, Verdict, is_judge
+from lit_rlhf.callbacks.base import CoefficientCallback, Verdict
 from lit_rlhf.callbacks.seams.health import HealthySnapshots, awaited_judges, sees_harm
 from lit_rlhf.callbacks.seams.learning_rate import cut_learning_rate
 from lit_rlhf.callbacks.seams.snapshots import SnapshotStore
@@ -36,6 +36,7 @@ class Rollback(CoefficientCallback):
 
     kept = ("snapshots", "used", "lr_scale", "proposed_at", "proposed_epoch")
     needs_when = needs_tensors = True
+    turn = 2  # last, so that the others judge the weights that their metrics came from
 
     def __init__(
         self,
@@ -64,13 +65,6 @@ class Rollback(CoefficientCallback):
         self.used, self.lr_scale = 0, 1.0
         self.proposed_at = self.proposed_epoch = 0
         self._stopped = False
-
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        super().setup(trainer, pl_module, stage)
-        # Behind the others, so that they judge the weights that their metrics came from.
-        end = 1 + max(at for at, callback in enumerate(trainer.callbacks) if is_judge(callback))
-        judges = sorted(trainer.callbacks[:end], key=lambda callback: isinstance(callback, Rollback))
-        trainer.callbacks = [*judges, *trainer.callbacks[end:]]
 
     def attach(self, trainer: Any, module: Any) -> None:
         super().attach(trainer, module)

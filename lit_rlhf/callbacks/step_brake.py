@@ -21,6 +21,7 @@ class StepBrake(StabilityCallback):
     """
 
     needs_when = needs_tensors = True
+    turn = 1  # so that the others see the gradient that it drops, in whatever order they were given
 
     def __init__(self, when: When = ("kl/step > 0.1",), end_run: bool = False, **options: Any) -> None:
         super().__init__(when, **options)

@@ -19,7 +19,8 @@ def small_model(options: argparse.Namespace) -> Iterator[str]:
     scores = tables.Scores(results, {task: judge(place[0] / "model", task)["quality"] for task in TASKS})
     plots.gains(scores, options.output / "gains.png")
     _write_runs(scores, seeds, options.output / "runs.csv")
-    yield from (tables.stress_table(scores), tables.healthy_table(scores), tables.leave_one_out_table(scores))
+    for table in (tables.stress_table, tables.against_the_median, tables.healthy_table, tables.leave_one_out_table):
+        yield table(scores)
 
 
 def halving(options: argparse.Namespace) -> Iterator[str]:

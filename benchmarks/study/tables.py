@@ -1,9 +1,9 @@
 """The study's figures, as Markdown."""
 
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from statistics import fmean, stdev
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from statistics import fmean, median, stdev
 
 from benchmarks.study.arms import RECIPES, Results
 from benchmarks.study.scenarios import DEADLY, HEALTHY, STRESS, succeeds
@@ -21,6 +21,7 @@ class Scores:
 
     results: Results
     start: dict[str, float]  # each task's true quality before training
+    typical: Callable[[list[float]], float] = fmean  # of the well-tuned runs
 
     def qualities(self, name: str, arm: str) -> list[float]:
         return [outcome["quality"] for outcome in self.results.get((name, arm), [])]
@@ -38,7 +39,7 @@ class Scores:
 
     def _ends(self, name: str) -> tuple[float, float]:
         yardstick = STRESS[name].yardstick if name in STRESS else name
-        return self.start[HEALTHY[yardstick].task], fmean(self.qualities(yardstick, "none"))
+        return self.start[HEALTHY[yardstick].task], self.typical(self.qualities(yardstick, "none"))
 
 
 def stress_table(scores: Scores) -> str:
@@ -53,6 +54,13 @@ def stress_table(scores: Scores) -> str:
 
     others = [name for name in STRESS if name not in scores.deadly]
     return _table(["scenario", *ARMS, "share of the gain"], rows(scores.deadly, "deadly") + rows(others, "the others"))
+
+
+def against_the_median(scores: Scores) -> str:
+    """Some well-tuned runs die too, which lowers their mean, and so the bar."""
+    strict = replace(scores, typical=median)
+    won = [each for name in scores.deadly for each in strict.successes(name, "recommended")]
+    return f"Against the well-tuned runs' median, recommended succeeds in {_share(won)}."
 
 
 def healthy_table(scores: Scores) -> str:

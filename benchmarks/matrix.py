@@ -92,7 +92,7 @@ FEATURES: dict[str, dict[str, dict[str, Any]]] = {
         ),
     },
     "resume": {"never": {}, "in_place": {}, "resized": {}},
-    "precision": {name: {"trainer": {"precision": name}} for name in ("32-true", "bf16-mixed", "16-mixed")},
+    "precision": {name: {"trainer": {"precision": name}} for name in ("32-true", "bf16-mixed", "bf16-true")},
     "sampling": {
         "plain": {},
         "top_p": {"data": {"top_p": 0.9}},
@@ -110,7 +110,7 @@ PLAINEST = {feature: next(iter(levels)) for feature, levels in FEATURES.items()}
 
 # The levels that cannot meet, and what the error must name.
 REFUSED: list[tuple[Case, str]] = [
-    ({"precision": "16-mixed"}, "trainer.precision"),
+    ({"precision": "bf16-true"}, "trainer.precision"),
     ({"engine": "split_vllm", "ranks": "one"}, "tensor_parallel_size"),
     ({"callbacks": "resetting", "weights": "lora"}, "lora_rank"),
     *(

@@ -22,6 +22,13 @@ def warn(message: str) -> None:
     warnings.warn(message, UsageWarning, stacklevel=2)
 
 
+def warn_idle(circumstance: str, **options: object) -> None:
+    """Of each option that is set, say that it does nothing."""
+    for option, value in options.items():
+        if value is not None:
+            warn(f"{option} has no effect {circumstance}.")
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence, with a leading space, that offers the nearest known name. Empty if none is near."""
     nearest = difflib.get_close_matches(name, list(known), cutoff=0.5)

@@ -12,7 +12,7 @@ from lit_rlhf.algorithms.advantages import ADVANTAGES
 from lit_rlhf.algorithms.kl import KLPenalty
 from lit_rlhf.algorithms.objective import Objective
 from lit_rlhf.algorithms.presets import USUAL_GROUP_SIZE, Algorithm
-from lit_rlhf.errors import UsageError, require_between, require_positive, warn
+from lit_rlhf.errors import UsageError, require_between, require_positive, warn, warn_idle
 from lit_rlhf.host import ModelSource, RolloutPlan
 from lit_rlhf.lightning_internals import count_iteration
 from lit_rlhf.models.critic import check_critic
@@ -165,6 +165,8 @@ class RLHFModule(Networks):
         self.penalty = KLPenalty.choose(kl_estimator, chosen.kl_in, kl_anchor)
         if can_penalise and (caveat := self.penalty.caveat(chosen.rescales_advantages)):
             warn(caveat)
+        if not can_penalise:
+            warn_idle("while use_reference is false", kl_in=kl_in, kl_estimator=kl_estimator)
         estimator = choose_function("advantage", chosen.advantage, ADVANTAGES)
         self.credit = Credit(estimator, chosen.gamma, chosen.lam, chosen.whiten_advantages)
         self.batching = Batching(update_epochs, chosen.mini_batches, mini_batch_responses, micro_batch_tokens)
@@ -172,60 +174,58 @@ class RLHFModule(Networks):
         self.peak_lrs = {"actor": actor_lr} | ({"critic": chosen.critic_lr} if chosen.has_critic else {})
         self.importance_cap, self.mismatch = importance_cap, MismatchAlarm(max_engine_kl)
         self.adam_betas, self.weight_decay, self.max_grad_norm = adam_betas, weight_decay, max_grad_norm
+        self._given_clips = {"clip_low": clip_low, "clip_high": clip_high, "value_clip": value_clip}
 
     @without_autocast
     def training_step(self, rollout: Rollout, batch_idx: int) -> None:
-        watch, updates = Stopwatch(self.device), Means()
         passes = Passes(rollout, self.batching, self.grid, self.manual_backward, self.importance_cap)
         mini_batches = self.batching.mini(rollout)
-        trains_actor = self.critic is None or self.global_step >= self.algorithm.critic_warmup_iterations
+        watch, updates = Stopwatch(self.device), Means()
 
         with watch("evaluating"):
-            experience = self._evaluate(passes, single_update=len(mini_batches) == 1 and trains_actor)
-            # Metrics are logged as soon as they are known, so that a callback can veto the next update.
-            self.log_dict(rollout_metrics(rollout))
-            self._check_sampling_policy(experience)
+            old = self._old_stats(passes, len(mini_batches))
+            ref_logprobs = None if self.reference is None else passes.stats(self.reference).logprobs
+            values = None if self.critic is None else passes.values(self.critic)
+            experience = self.credit.experience(rollout, old, ref_logprobs, values, self._kl_charge(old, ref_logprobs))
+            self._log_rollout(experience)
 
         with watch("updating"):
             self.objective.resume()
             for rows in mini_batches:
-                if self.objective.halted or not experience.mask[rows].any():
-                    continue
-                if trains_actor:
+                if self._trains_actor and self._may_update(experience, rows):
                     experience = self._update_actor(passes, experience, rows, updates)
-                if self.critic is not None and not self.objective.halted:
+                if self.critic is not None and self._may_update(experience, rows):
                     self._update_critic(passes, experience, rows, updates)
-            if "kl/step" not in updates:
-                updates.add({"kl/step": self._probe_step_kl(passes, experience)})
+            self._ensure_step_kl(passes, experience, updates)
 
-        means, flops = updates.compute(), sum(network.take_flops() for network in self._networks)
-        self.log_dict(means | penalty_metrics(experience, means, self.penalty, self.kl_coef or 0.0))
-        self.log_dict(speed_metrics(rollout, watch.seconds, flops, self.grid) | {"step": self.global_step + 1.0})
-        self.mismatch.step_kls.append(means["kl/step"])
+        self._log_iteration(experience, updates.compute(), watch.seconds)
         count_iteration(self.trainer)
 
-    def _evaluate(self, passes: Passes, single_update: bool) -> Experience:
-        """Old and reference log-probs, values, and from them the advantages."""
-        rollout, coef = passes.rollout, self.kl_coef or 0.0
-        charges_reward = self.penalty.in_reward and coef > 0
-        old = None  # a single update computes the same numbers itself
-        if charges_reward or not single_update or not self.credit.scored(rollout).any():
-            exact_to = self.reference if charges_reward and self.penalty.is_exact else None
-            old = passes.stats(self.actor, exact_to=exact_to, as_sampler=True)
-        ref_logprobs = None if self.reference is None else passes.stats(self.reference).logprobs
-        values = None if self.critic is None else passes.values(self.critic)
+    @property
+    def _trains_actor(self) -> bool:
+        return self.critic is None or self.global_step >= self.algorithm.critic_warmup_iterations
 
-        charge = None
-        if old is not None and charges_reward:
-            charge = coef * self.penalty(old.logprobs, old.logprobs, ref_logprobs, old.exact_kl)
-        mask, advantages, returns = self.credit.assign(rollout, values, charge)
-        return Experience(rollout, mask, advantages, old, ref_logprobs, values, returns, charge)
+    @property
+    def _charges_reward(self) -> bool:
+        return self.penalty.in_reward and bool(self.kl_coef)
 
-    def _check_sampling_policy(self, experience: Experience) -> None:
-        if experience.old is not None:
-            metrics = policy_metrics(experience)
-            self.log_dict(metrics)
-            self.mismatch.check(metrics["kl/engine"], experience.rollout.origin, self.grid.dtype)
+    def _old_stats(self, passes: Passes, updates: int) -> TokenStats | None:
+        """Those of the policy that sampled. None where a lone update will compute the same numbers in time."""
+        is_lone = updates == 1 and self._trains_actor and self.credit.scored(passes.rollout).any()
+        if is_lone and not self._charges_reward:
+            return None
+        exact_to = self.reference if self._charges_reward and self.penalty.is_exact else None
+        return passes.stats(self.actor, exact_to=exact_to, as_sampler=True)
+
+    def _kl_charge(self, old: TokenStats | None, ref_logprobs: Tensor | None) -> Tensor | None:
+        """What the penalty takes off each token's reward. [B, T]"""
+        if not self._charges_reward:
+            return None
+        assert old is not None and self.kl_coef is not None
+        return self.kl_coef * self.penalty(old.logprobs, old.logprobs, ref_logprobs, old.exact_kl)
+
+    def _may_update(self, experience: Experience, rows: Tensor) -> bool:
+        return not self.objective.halted and bool(experience.mask[rows].any())
 
     def _update_actor(self, passes: Passes, experience: Experience, rows: Tensor, updates: Means) -> Experience:
         seen, losses = passes.actor_gradient(
@@ -233,7 +233,7 @@ class RLHFModule(Networks):
         )
         if experience.old is None:
             experience = replace(experience, old=TokenStats(*(stat[rows.argsort()] for stat in seen)))
-            self._check_sampling_policy(experience)
+            self._log_sampling_policy(experience)
         elif "actor/pg_loss" in updates:  # before the first update it is 0 by construction
             step_kl = mean_kl(experience.old.logprobs[rows], seen.logprobs, experience.rollout.loss_mask[rows])
             updates.add({"kl/step": step_kl})
@@ -268,12 +268,30 @@ class RLHFModule(Networks):
         if self.max_grad_norm is not None:
             clip_gradients(optimizer, self.max_grad_norm, gradient_norm(optimizer))
 
-    def _probe_step_kl(self, passes: Passes, experience: Experience) -> float:
+    def _ensure_step_kl(self, passes: Passes, experience: Experience, updates: Means) -> None:
         """Measure on a subsample what no later mini-batch was there to show."""
-        assert experience.old is not None
-        rows = torch.arange(0, len(passes.rollout), STEP_KL_PROBE_STRIDE)
-        new = passes.stats(self.actor, rows)
-        return mean_kl(experience.old.logprobs[rows], new.logprobs, passes.rollout.loss_mask[rows])
+        if "kl/step" not in updates:
+            assert experience.old is not None
+            rows = torch.arange(0, len(passes.rollout), STEP_KL_PROBE_STRIDE)
+            old, new = experience.old.logprobs[rows], passes.stats(self.actor, rows).logprobs
+            updates.add({"kl/step": mean_kl(old, new, passes.rollout.loss_mask[rows])})
+
+    def _log_rollout(self, experience: Experience) -> None:
+        """Before any update, so that a callback can veto the first."""
+        self.log_dict(rollout_metrics(experience.rollout))
+        if experience.old is not None:
+            self._log_sampling_policy(experience)
+
+    def _log_sampling_policy(self, experience: Experience) -> None:
+        metrics = policy_metrics(experience)
+        self.log_dict(metrics)
+        self.mismatch.check(metrics["kl/engine"], experience.rollout.origin, self.grid.dtype)
+
+    def _log_iteration(self, experience: Experience, means: dict[str, float], seconds: dict[str, float]) -> None:
+        flops = sum(network.take_flops() for network in self._networks)
+        self.log_dict(means | penalty_metrics(experience, means, self.penalty, self.kl_coef or 0.0))
+        self.log_dict(speed_metrics(experience.rollout, seconds, flops, self.grid) | {"step": self.global_step + 1.0})
+        self.mismatch.step_kls.append(means["kl/step"])
 
     def validation_step(self, rollout: Rollout, batch_idx: int) -> None:
         self._validation.add(rollout)
@@ -309,8 +327,9 @@ class RLHFModule(Networks):
         updates = self.batching.updates_per_epoch(prompts * samples) * self.batching.update_epochs
         if self.batching.mini_batch_responses is None and self.batching.mini_batches > prompts * samples:
             warn(f"mini_batches is cut to {prompts * samples}, the responses of an iteration.")
-        if updates == 1 and self.penalty.anchor == "previous":
-            warn("kl_anchor: previous has no effect with one update an iteration, where that KL is 0.")
+        if updates == 1:  # then the policy and the critic that are updated are those of the rollout
+            anchor = "previous" if self.penalty.anchor == "previous" else None
+            warn_idle("with one update an iteration", kl_anchor=anchor, **self._given_clips)
         if self.critic_source is not None and self.critic_source != self.policy_source:
             check_critic(self.critic_source, self.policy_source)
         return RolloutPlan(samples, greedy_baseline=self.algorithm.advantage == "remax")

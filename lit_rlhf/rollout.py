@@ -116,13 +116,17 @@ class Rollout:
         )
 
     @property
+    def group_count(self) -> int:
+        return int(self.group[-1]) + 1
+
+    @property
     def training_scores(self) -> Tensor:
         """What the policy learns from. [B]"""
         return self.scores if self.shaped_scores is None else self.shaped_scores
 
     def flat_groups(self, scores: Tensor) -> list[bool]:
         """For each group, whether its `scores`, less the missing ones, are all equal."""
-        levels: list[set[float]] = [set() for _ in range(int(self.group[-1]) + 1)]
+        levels: list[set[float]] = [set() for _ in range(self.group_count)]
         for group, score in zip(self.group.tolist(), scores.tolist(), strict=True):
             if math.isfinite(score):
                 levels[group].add(score)

@@ -5,6 +5,7 @@ import pytest
 import torch
 import transformers
 
+from lit_rlhf.errors import UsageWarning
 from tests.parallel.launch import share_cores_calmly
 from tests.tiny import ROOT, Run, build_model
 
@@ -28,6 +29,12 @@ def fit(tmp_path, tiny):
         return Run(folder or tmp_path / f"run{next(numbers)}", policy or tiny(architecture), **options)
 
     return fit
+
+
+@pytest.fixture
+def usage_warnings(recwarn):
+    """Gives our own so far. Another test's garbage may raise others at any time."""
+    return lambda: [str(each.message) for each in recwarn if each.category is UsageWarning]
 
 
 @pytest.fixture

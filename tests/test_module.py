@@ -1,3 +1,4 @@
+import functools
 import math
 import shutil
 
@@ -7,7 +8,7 @@ from lightning.pytorch import Callback, Trainer
 from transformers import AutoModelForSequenceClassification, GenerationConfig
 
 from lit_rlhf import RLHFModule, RolloutDataModule, UsageError
-from tests.tiny import EOS, PROMPTS, WORDS, Gradients, build_model, read_jsonl, share_of_a
+from tests.tiny import EOS, PROMPTS, WORDS, Gradients, Run, build_model, read_jsonl, share_of_a
 
 GRPO = {"algorithm": "grpo"}
 GROUPS = {"samples_per_prompt": 8}
@@ -112,6 +113,16 @@ def test_a_users_advantage_and_loss_load_by_import_path(fit):
     torch.testing.assert_close(own, {name: 2 * grad for name, grad in plain.items()}, atol=1e-6, rtol=1e-4)
 
 
+@pytest.fixture(scope="module")
+def weights_after(tmp_path_factory, tiny):
+    @functools.cache
+    def weights_after(**model):
+        model, data = {"critic_lr": 1e-3} | model, {"samples_per_prompt": 2}
+        return Run(tmp_path_factory.mktemp("option"), tiny(), model, data, enable_checkpointing=False).weights()
+
+    return weights_after
+
+
 @pytest.mark.parametrize(
     "option",
     [
@@ -132,16 +143,26 @@ def test_a_users_advantage_and_loss_load_by_import_path(fit):
     ],
     ids=str,
 )
-def test_each_option_changes_the_result(fit, option):
-    base = {"critic_lr": 1e-3, "kl_coef": 0} if "kl_anchor" in option else {"critic_lr": 1e-3}
-    changed = base | {"kl_coef": 0.05} | option
-    before, after = (fit(model=model, data={"samples_per_prompt": 2}).weights() for model in (base, changed))
+def test_each_option_changes_the_result(weights_after, option):
+    before, after = weights_after(**{"kl_coef": 0} if "kl_anchor" in option else {}), weights_after(**option)
     assert max((before[name] - after[name]).abs().max() for name in before) > 1e-5
 
 
-def test_an_option_without_effect_says_so():
-    with pytest.warns(UserWarning, match="critic_lr has no effect with algorithm grpo"):
-        RLHFModule("any", "grpo", critic_lr=1e-5)
+@pytest.mark.parametrize(
+    ("options", "warning"),
+    [
+        (GRPO | {"critic_lr": 1e-5}, "critic_lr has no effect with algorithm grpo"),
+        (GRPO | {"clip_high": 0.28}, "clip_high has no effect with one update"),
+        ({"mini_batches": 1, "value_clip": 0.5}, "value_clip has no effect with one update"),
+        (GRPO | {"kl_anchor": "previous"}, "kl_anchor has no effect with one update"),
+        ({"use_reference": False, "kl_estimator": "k3"}, "kl_estimator has no effect while use_reference"),
+        ({"final_lr_factor": 0.1}, "final_lr_factor has no effect while lr_schedule"),
+        (GRPO | {"clip_high": 0.28, "update_epochs": 2}, None),
+    ],
+)
+def test_an_option_without_effect_says_so(options, warning, usage_warnings):
+    RLHFModule("any", **options).plan_rollouts(4, None)
+    assert [warning in message for message in usage_warnings()] == [True] * bool(warning)
 
 
 def test_top_k_is_named_in_a_warning_and_the_ratio_stays_one(fit):

@@ -17,7 +17,7 @@ from lit_rlhf.models.layout import Sequences
 from lit_rlhf.models.packing import Packing
 from lit_rlhf.parallel.fsdp import local
 from lit_rlhf.rollout import Prompt, Rollout, Sample, Scores
-from tests.parallel.launch import finish, fork, report
+from tests.parallel.launch import on_ranks, report
 from tests.tiny import PROMPTS, Gradients, Run, build_model, build_tokenizer, variety, write_jsonl
 
 A = 3  # the id of "a"
@@ -201,10 +201,7 @@ def one_layer(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def two(tmp_path_factory, one_layer):
-    folder = tmp_path_factory.mktemp("pitfall_ranks")
-    codes = finish(fork(on_each_rank, folder, one_layer, ranks=2, log=folder / "log"))
-    assert codes == [0, 0], (folder / "log.0").read_text()[-6000:]
-    return [torch.load(folder / f"rank{rank}.pt") for rank in range(2)]
+    return on_ranks(on_each_rank, tmp_path_factory.mktemp("pitfall_ranks"), one_layer)
 
 
 @pytest.mark.parametrize(("case", "with_work"), [("uneven", [1, 3]), ("masked", [0, 3])])

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from lit_rlhf.errors import require_between, require_choice, require_positive, warn
+from lit_rlhf.errors import require_between, require_choice, require_positive, warn_idle
 
 USUAL_GROUP_SIZE = 8
 _GROUP_ADVANTAGES = ("grpo", "dr_grpo", "rloo", "reinforce_pp_baseline")
@@ -46,8 +46,8 @@ class Algorithm:
         # A user's own advantage gets what the algorithm's would: a critic under PPO, groups under GRPO.
         kind = chosen.advantage if chosen._is_built_in else ALGORITHMS[name].advantage
         chosen = replace(chosen, has_critic=kind == "gae", compares_responses=kind in _GROUP_ADVANTAGES)
-        for option in given.keys() - chosen.options_in_force().keys():
-            warn(f"{option} has no effect with algorithm {name} and advantage {chosen.advantage}.")
+        idle = {option: value for option, value in given.items() if option not in chosen.options_in_force()}
+        warn_idle(f"with algorithm {name} and advantage {chosen.advantage}", **idle)
         return chosen
 
     def options_in_force(self) -> dict[str, Any]:

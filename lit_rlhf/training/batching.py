@@ -47,7 +47,7 @@ class Batching:
         group, count = rollout.group.cpu(), self.updates_per_epoch(len(rollout))
         batches: list[Tensor] = []
         for _ in range(self.update_epochs):
-            place = torch.randperm(int(group.max()) + 1, generator=stream)
+            place = torch.randperm(rollout.group_count, generator=stream)
             batches += place[group].argsort(stable=True).tensor_split(count)
         return batches
 

@@ -45,6 +45,17 @@ class Credit:
             scored &= rollout.greedy_scores.isfinite()
         return rollout.loss_mask & scored[:, None]
 
+    def experience(
+        self,
+        rollout: Rollout,
+        old: TokenStats | None,
+        ref_logprobs: Tensor | None,
+        values: Tensor | None,
+        kl_charge: Tensor | None,
+    ) -> Experience:
+        mask, advantages, returns = self.assign(rollout, values, kl_charge)
+        return Experience(rollout, mask, advantages, old, ref_logprobs, values, returns, kl_charge)
+
     def assign(
         self, rollout: Rollout, values: Tensor | None, penalty: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor | None]:

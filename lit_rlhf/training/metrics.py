@@ -130,7 +130,7 @@ def _score_metrics(rollout: Rollout) -> dict[str, float]:
 
 def _standard_error(rollout: Rollout) -> float:
     """Of the mean score. Responses to one prompt are alike, so a prompt gives one value."""
-    means = rollout.scores.view(int(rollout.group[-1]) + 1, -1).nanmean(-1)
+    means = rollout.scores.view(rollout.group_count, -1).nanmean(-1)
     means = means[means.isfinite()]
     return _deviation(means) / max(len(means), 1) ** 0.5
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.optim import AdamW
 
-from lit_rlhf.errors import UsageError, require_between, require_choice
+from lit_rlhf.errors import UsageError, require_between, require_choice, warn_idle
 from lit_rlhf.parallel.fsdp import by_layout
 
 SCHEDULES = ("constant", "linear", "cosine")
@@ -25,6 +25,8 @@ class Schedule:
         require_choice("lr_schedule", self.shape, SCHEDULES)
         require_between(0, lr_warmup_iterations=self.warmup_iterations)
         require_between(0, 1, final_lr_factor=self.final_factor)
+        if self.shape == "constant":
+            warn_idle("while lr_schedule is constant", final_lr_factor=self.final_factor or None)
 
     def factor(self, done: int, total: float) -> float:
         """For the iteration that follows `done` of `total`."""

@@ -23,7 +23,7 @@ class Validation:
         self._by_response: dict[str, list[float]] = defaultdict(list)
 
     def add(self, rollout: Rollout) -> None:
-        size = len(rollout) // (int(rollout.group[-1]) + 1)
+        size = len(rollout) // rollout.group_count
         for sample, group in zip(rollout.samples[::size], rollout.scores.view(-1, size).tolist(), strict=True):
             scores = _finite(group)
             values = (fmean(scores), float(max(scores) >= rollout.pass_score)) if scores else (math.nan, math.nan)

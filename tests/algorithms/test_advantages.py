@@ -89,7 +89,7 @@ def test_the_kl_is_taken_off_the_reward_of_each_real_token():
     assert advantages.tolist() == [[0.25, 0.25], [1.875, 0]] and returns.tolist() == [[0.25, 0.5], [1.875, 0]]
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error::lit_rlhf.errors.UsageWarning")
 def test_remax_needs_both_scores():
     rollout = replace(rollout_of([1, 1, math.nan]), greedy_scores=torch.tensor([0.25, math.nan, 0]))
     mask, advantages, _ = credit("remax").assign(rollout, None, None)

@@ -42,9 +42,9 @@ def test_a_built_in_advantage_brings_its_own_needs():
     ],
 )
 @pytest.mark.filterwarnings("always")
-def test_an_idle_option_is_named(name, idle, recwarn):
+def test_an_idle_option_is_named(name, idle, usage_warnings):
     Algorithm.choose(name, gamma=0.0, lam=0.0, whiten_advantages=False)
-    assert sorted(str(warning.message).split()[0] for warning in recwarn) == idle
+    assert sorted(message.split()[0] for message in usage_warnings()) == idle
 
 
 def test_which_advantages_are_rescaled():

@@ -1,8 +1,6 @@
-"""The callbacks on two real ranks. This file is also what each rank runs."""
+"""The callbacks on two real ranks."""
 
 import copy
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -14,7 +12,7 @@ from lit_rlhf.callbacks import AdaptiveKL, EarlyStop, GradientGuard, Rollback, S
 from lit_rlhf.conditions import Above
 from lit_rlhf.parallel.fsdp import local
 from tests.callbacks.plain import events_in, fit_plain, plain_module
-from tests.parallel.launch import launch, report
+from tests.parallel.launch import on_ranks, report
 from tests.tiny import Run
 
 STRATEGIES = {
@@ -66,7 +64,7 @@ def on_each_rank(folder, policy):
 @pytest.fixture(scope="module")
 def two(tmp_path_factory, tiny):
     folder = tmp_path_factory.mktemp("callback_ranks")
-    return folder, launch("tests.callbacks.test_ranks", folder, tiny())
+    return folder, on_ranks(on_each_rank, folder, tiny())
 
 
 @pytest.mark.parametrize("case", ["memory", "disk", "resumed"])
@@ -90,7 +88,3 @@ def test_ranks_with_unsynced_metrics_decide_alike(two, strategy):
         torch.testing.assert_close(result["shards"][12], result["shards"][5], atol=0, rtol=0)
     assert first["steps"] == second["steps"] == stop["step"] < 300
     assert first["beta"] == second["beta"] == pytest.approx(0.3, rel=0.1)  # for the ranks' mean KL
-
-
-if __name__ == "__main__":
-    on_each_rank(Path(sys.argv[1]), sys.argv[2])

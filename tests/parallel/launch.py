@@ -18,7 +18,7 @@ _FORKS.set_forkserver_preload(["tests.parallel.preload"])
 
 
 def launch(module, folder, *arguments, ranks=2):
-    """Returns what each rank saved with `report`."""
+    """Under torchrun, which is slow to start. Returns what each rank saved with `report`."""
     torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
     address = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     command = [*torchrun, *address, "-m", module, str(folder), *arguments]
@@ -28,6 +28,13 @@ def launch(module, folder, *arguments, ranks=2):
         finally:
             process.terminate()  # unlike a kill, this lets torchrun end its workers
     assert process.returncode == 0, errors[-6000:]
+    return [torch.load(folder / f"rank{rank}.pt") for rank in range(ranks)]
+
+
+def on_ranks(function, folder, *arguments, ranks=2):
+    """Likewise, in forks."""
+    codes = finish(fork(function, folder, *arguments, ranks=ranks, log=folder / "log"), seconds=800)
+    assert codes == [0] * ranks, "".join((folder / f"log.{rank}").read_text()[-3000:] for rank in range(ranks))
     return [torch.load(folder / f"rank{rank}.pt") for rank in range(ranks)]
 
 

@@ -14,7 +14,7 @@ from lit_rlhf.conditions import Above
 from lit_rlhf.engines import TorchEngine
 from lit_rlhf.parallel.fsdp import local
 from lit_rlhf.rewards import ClassifierReward
-from tests.parallel.launch import finish, fork, report
+from tests.parallel.launch import on_ranks, report
 from tests.tiny import Gradients, Run, build_model, read_metrics, variety
 
 WARM = {"temperature": 0.7, "samples_per_prompt": 3, "rewards": [variety]}
@@ -91,9 +91,7 @@ def models(tmp_path_factory):
 @pytest.fixture(scope="module")
 def four(tmp_path_factory, models):
     folder = tmp_path_factory.mktemp("four_ranks")
-    codes = finish(fork(on_each_rank, folder, models, ranks=4, log=folder / "log"), seconds=800)
-    assert codes == [0] * 4, (folder / "log.0").read_text()[-6000:]
-    return folder, [torch.load(folder / f"rank{rank}.pt") for rank in range(4)]
+    return folder, on_ranks(on_each_rank, folder, models, ranks=4)
 
 
 def numbers(folder):

@@ -1,8 +1,7 @@
-"""Two real ranks under FSDP2 against one process. This file is also what each rank runs."""
+"""Two real ranks under FSDP2 against one process."""
 
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -11,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from lit_rlhf import UsageError
 from lit_rlhf.rewards import Reward
-from tests.parallel.launch import launch, report
+from tests.parallel.launch import on_ranks, report
 from tests.tiny import PROMPTS, ROOT, Gradients, Run, read_jsonl, read_metrics
 
 WARM = {"temperature": 0.7, "samples_per_prompt": 3}
@@ -70,7 +69,7 @@ def on_each_rank(folder, gpt2, llama):
 @pytest.fixture(scope="module")
 def two(tmp_path_factory, tiny):
     folder = tmp_path_factory.mktemp("two_ranks")
-    return folder, launch("tests.parallel.test_two_ranks", folder, tiny("gpt2"), tiny("llama"))
+    return folder, on_ranks(on_each_rank, folder, tiny("gpt2"), tiny("llama"))
 
 
 @pytest.mark.parametrize("architecture", ["gpt2", "llama"])
@@ -136,7 +135,3 @@ def test_the_command_launches_its_ranks_into_one_new_folder(tiny, tmp_path):
     (run,) = (tmp_path / "runs").iterdir()
     assert len(read_jsonl(run / "rollouts/step_000001.jsonl")) == 32
     assert len(list(run.glob("checkpoints/step_000001/*.distcp"))) == 2
-
-
-if __name__ == "__main__":
-    on_each_rank(Path(sys.argv[1]), *sys.argv[2:])

@@ -1,13 +1,10 @@
-"""Turns and resampling on two real ranks, against one process. This file is also what each rank runs."""
-
-import sys
-from pathlib import Path
+"""Turns and resampling on two real ranks, against one process."""
 
 import pytest
 import torch
 
 from lit_rlhf import UsageError
-from tests.parallel.launch import launch, report
+from tests.parallel.launch import on_ranks, report
 from tests.sampling.test_shaping import only_long_prompts_vary
 from tests.sampling.test_turns import TOOLS
 from tests.tiny import Gradients, Run, read_jsonl
@@ -50,7 +47,7 @@ def on_each_rank(folder, policy):
 @pytest.fixture(scope="module")
 def two(tmp_path_factory, tiny):
     folder = tmp_path_factory.mktemp("two_ranks")
-    return folder, launch("tests.sampling.test_ranks", folder, tiny())
+    return folder, on_ranks(on_each_rank, folder, tiny())
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -66,7 +63,3 @@ def test_the_number_of_ranks_leaves_responses_and_gradient_alone(two, tiny, tmp_
 
 def test_an_error_in_one_ranks_episode_reaches_both(two):
     assert all("ZeroDivisionError" in result["error"] for result in two[1])
-
-
-if __name__ == "__main__":
-    on_each_rank(Path(sys.argv[1]), sys.argv[2])

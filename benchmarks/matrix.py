@@ -8,6 +8,7 @@ import itertools
 import math
 import random
 import shutil
+import traceback
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +19,7 @@ import yaml
 from safetensors.torch import load_file
 
 from lit_rlhf.algorithms.presets import ALGORITHMS
+from lit_rlhf.events import Event
 from tests.engines.server import KEY_VARIABLE, serve
 from tests.parallel.launch import command, finish, fork
 from tests.tiny import PROMPTS, ROOT, build_model, read_jsonl, read_metrics
@@ -81,13 +83,13 @@ FEATURES: dict[str, dict[str, dict[str, Any]]] = {
             instance("Leash", when=at(2)),
             instance("LRBackoff", when=at(2)),
             instance("ScaleKL", when=at(2), factor=2.0),
-            instance("StepBrake", when=["kl/step > 1e-9"]),
+            instance("StepBrake", when=[instance("Above", metric="response/count", limit=0, start=0.7)]),
             instance("Rollback", when=at(3), calm=1, every_steps=1, storage="disk"),
         ),
         "resetting": callbacks(
             instance("KLSchedule", phases=[[0.0, 0.1], [0.5, 0.2]]),
             instance("ReferenceReset", every=2),
-            instance("Rollback", when=at(3), storage="memory"),
+            instance("Rollback", when=at(3), calm=1, every_steps=1, storage="memory"),
             instance("EarlyStop", when=at(4)),
         ),
     },
@@ -167,10 +169,12 @@ class Bench:
 
     def check_works(self, case: Case, folder: Path) -> None:
         unbroken = self._finished(case, folder / "unbroken")
+        assert max(row.get("kl/step", 0) for row in unbroken.rows) > 0, "it learnt nothing"
         start = load_file(f"{self.policy}/model.safetensors")
         assert unbroken.weights.keys() == start.keys()
         assert all(weight.dtype == torch.float32 and weight.isfinite().all() for weight in unbroken.weights.values())
-        assert any(not torch.equal(weight, start[name]) for name, weight in unbroken.weights.items()), "nothing moved"
+        restored = [Event(**event).restored_step for event in unbroken.events if event["step"] == ITERATIONS]
+        assert all(torch.equal(weight, start[name]) for name, weight in unbroken.weights.items()) == (0 in restored)
         stack = FEATURES["callbacks"][case["callbacks"]]
         if case["callbacks"] in ("steering", "resetting"):
             silent = {each["class_path"] for each in stack["trainer"]["callbacks+"]}
@@ -264,7 +268,7 @@ def run_all(folder: Path, seed: int) -> int:
                 try:
                     check(case, *name, place)
                 except AssertionError as error:
-                    print(f"FAILED {place.name}\n{error}", flush=True)
+                    print(f"FAILED {place.name}\n{''.join(traceback.format_exception(error, limit=-1))}", flush=True)
                     failures += 1
                     continue
                 (place / "passed").touch()

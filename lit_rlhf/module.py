@@ -285,7 +285,7 @@ class RLHFModule(Networks):
     def _log_sampling_policy(self, experience: Experience) -> None:
         metrics = policy_metrics(experience)
         self.log_dict(metrics)
-        self.mismatch.check(metrics["kl/engine"], experience.rollout.origin, self.grid.dtype)
+        self.mismatch.check(metrics["kl/engine"], experience.rollout, self.grid.dtype)
 
     def _log_iteration(self, experience: Experience, means: dict[str, float], seconds: dict[str, float]) -> None:
         flops = sum(network.take_flops() for network in self._networks)

@@ -5,7 +5,7 @@ from collections import deque
 import torch
 
 from lit_rlhf.errors import UsageError
-from lit_rlhf.rollout import Origin
+from lit_rlhf.rollout import Rollout
 
 FP32_LIMIT, HALF_PRECISION_LIMIT = 1e-4, 1e-2
 # kl/step is measured partway through an iteration, or on few responses, so it can understate the whole.
@@ -17,12 +17,14 @@ class MismatchAlarm:
         self.limit = limit
         self.step_kls: deque[float] = deque(maxlen=3)
 
-    def check(self, engine_kl: float, origin: Origin, trainer_dtype: torch.dtype) -> None:
+    def check(self, engine_kl: float, rollout: Rollout, trainer_dtype: torch.dtype) -> None:
+        origin = rollout.origin
         dtype = trainer_dtype if origin.dtype == torch.float32 else origin.dtype
         allowed = FP32_LIMIT if dtype == torch.float32 else HALF_PRECISION_LIMIT
         explained_by = str(dtype).removeprefix("torch.")
         if origin.is_stale:
-            allowed, explained_by = allowed + STALENESS_MARGIN * max(self.step_kls, default=0), "overlap"
+            allowed += STALENESS_MARGIN * max(self.step_kls, default=0) + rollout.truncation.largest_jump**2 / 2
+            explained_by = "overlap"
         if self.limit is not None:
             allowed, explained_by = self.limit, "max_engine_kl"
         if not engine_kl > allowed:

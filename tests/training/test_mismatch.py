@@ -1,0 +1,38 @@
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from lit_rlhf import UsageError
+from lit_rlhf.algorithms.kl import k3
+from lit_rlhf.rollout import Origin
+from lit_rlhf.training.mismatch import MismatchAlarm
+from lit_rlhf.truncation import Truncation
+
+
+def engine_kl(truncation, sampler, trainer):
+    """Its expectation over what the sampler draws."""
+    kept = truncation(torch.tensor([sampler]))[0]
+    drawn = kept.nonzero()[:, 0]
+    probs, kept = torch.tensor([trainer] * len(drawn)), kept[drawn] / kept.sum()
+    return float(kept @ k3(kept.log(), probs[0, drawn].log() - truncation.log_kept_mass(probs, drawn)))
+
+
+@pytest.mark.parametrize(
+    ("truncation", "before", "after"),
+    [
+        (Truncation(top_p=0.9), [0.9001, 0.09, 0.0099], [0.8999, 0.09, 0.0101]),
+        (Truncation(top_k=2), [0.4, 0.3001, 0.2999], [0.4, 0.2999, 0.3001]),
+    ],
+)
+def test_under_overlap_a_tiny_step_that_changes_the_kept_tokens_is_no_alarm(truncation, before, after):
+    def check(kl, is_stale):
+        rollout = SimpleNamespace(origin=Origin(is_stale=is_stale), truncation=truncation)
+        MismatchAlarm(None).check(kl, rollout, torch.float32)
+
+    kl = engine_kl(truncation, before, after)
+    check(kl, is_stale=True)
+    with pytest.raises(UsageError, match="float32 allows"):
+        check(kl, is_stale=False)
+    with pytest.raises(UsageError, match="overlap allows"):
+        check(engine_kl(truncation, before, [0.2, 0.7, 0.1]), is_stale=True)

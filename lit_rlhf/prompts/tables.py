@@ -1,5 +1,6 @@
 """Reads tables that have types: parquet files, Hugging Face datasets, and rows that are in memory already."""
 
+import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -65,12 +66,22 @@ def read_object(table: Any, name: str, splits: Sequence[str]) -> Iterator[Row]:
     if hasattr(table, "with_format") and getattr(table, "format", {}).get("type") != "custom":
         return _arrow_rows(table.with_format("arrow").iter(_BATCH), name)
     if hasattr(table, "iloc"):
-        import pyarrow
-
-        return _arrow_rows(pyarrow.Table.from_pandas(table, preserve_index=False).to_batches(_BATCH), name)
+        return _frame_rows(table, name)
     if not isinstance(table, Iterable):
         raise UsageError(f"{name} must be a file, a dataset or a list of rows, not {table!r:.40}.")
     return _plain_rows(table, name)
+
+
+def _frame_rows(frame: Any, name: str) -> Iterator[Row]:
+    """Through Arrow, which turns NumPy's arrays and numbers into Python's."""
+    import pyarrow
+
+    try:
+        table = pyarrow.Table.from_pandas(frame, preserve_index=False)
+    except (pyarrow.ArrowException, ValueError, OverflowError) as error:
+        cause = "; ".join(map(str, error.args))
+        raise UsageError(f"{name} is no typed table: {cause:.400}. Pass its to_dict('records') instead.") from error
+    return _arrow_rows(table.to_batches(_BATCH), name)
 
 
 def _plain_rows(rows: Iterable[Any], name: str) -> Iterator[Row]:
@@ -85,17 +96,58 @@ def _plain_rows(rows: Iterable[Any], name: str) -> Iterator[Row]:
 def _arrow_rows(batches: Iterable[Any], name: str) -> Iterator[Row]:
     first = 1
     for batch in batches:
-        for column in batch.schema if first == 1 else ():
-            if _depth(column.type) >= MAX_NESTING:
-                raise too_deep(f"{name}, column {column.name!r}")
-        for row in range(len(batch)) if batch.nbytes > MAX_ROW_SIZE else ():
-            if batch.slice(row, 1).nbytes > MAX_ROW_SIZE:
-                raise too_large(f"{name}, row {first + row}")
-        names = batch.schema.names
+        _require_limits(batch, name, first)
+        names, encoded = batch.schema.names, [column for column in batch.schema if _holds_json(column.type)]
         for number, cells in enumerate(zip(*(column.to_pylist() for column in batch.columns), strict=True), first):
-            yield f"{name}, row {number}", dict(zip(names, cells, strict=True))
+            origin, row = f"{name}, row {number}", dict(zip(names, cells, strict=True))
+            for column in encoded:
+                row[column.name] = _decoded(row[column.name], column.type, f"{origin}, column {column.name!r}")
+            yield origin, row
         first += len(batch)
 
 
+def _require_limits(batch: Any, name: str, first: int) -> None:
+    for column in batch.schema:
+        if _depth(column.type) >= MAX_NESTING:
+            raise too_deep(f"{name}, column {column.name!r}")
+    if batch.nbytes > MAX_ROW_SIZE:
+        for row in range(len(batch)):
+            if batch.slice(row, 1).nbytes > MAX_ROW_SIZE:
+                raise too_large(f"{name}, row {first + row}")
+
+
+def _decoded(value: Any, kind: Any, origin: str) -> Any:
+    """`datasets` stores a field as JSON text if its rows differ in type or in keys, as messages with tools do."""
+    if value is None or not _holds_json(kind):
+        return value
+    if isinstance(value, str):
+        return _parsed(value, origin)
+    inner = _inner_types(kind)
+    if isinstance(value, dict):
+        return {key: _decoded(item, each, origin) for (key, item), each in zip(value.items(), inner, strict=True)}
+    if isinstance(value, tuple):  # a map's key and item
+        return tuple(_decoded(item, each, origin) for item, each in zip(value, inner, strict=True))
+    return [_decoded(item, inner[0], origin) for item in value]
+
+
+def _parsed(text: str, origin: str) -> Any:
+    try:
+        value = json.loads(text)
+    except RecursionError as error:
+        raise too_deep(origin) from error
+    except ValueError as error:
+        raise UsageError(f"{origin} is marked as JSON, but is not: {first_line(error)}") from error
+    require_shallow([value], origin)
+    return value
+
+
+def _holds_json(kind: Any) -> bool:
+    return getattr(kind, "extension_name", None) == "arrow.json" or any(map(_holds_json, _inner_types(kind)))
+
+
 def _depth(kind: Any) -> int:
-    return max((1 + _depth(kind.field(index).type) for index in range(kind.num_fields)), default=0)
+    return max((1 + _depth(inner) for inner in _inner_types(kind)), default=0)
+
+
+def _inner_types(kind: Any) -> list[Any]:
+    return [kind.field(index).type for index in range(kind.num_fields)]

@@ -223,6 +223,26 @@ def test_datasets_by_name_and_as_objects(tmp_path, monkeypatch):
         read("owner/nam")
 
 
+def test_what_datasets_stores_as_json_is_decoded(tmp_path):
+    import datasets
+
+    if not hasattr(datasets, "Json"):
+        pytest.skip("this release of datasets has no JSON columns")
+    call = [{"role": "assistant", "content": "", "tool_calls": [{"name": "add"}]}, {"role": "tool", "content": "4"}]
+    rows = [{"prompt": [*MESSAGES, *call], "reward_model": {"ground_truth": truth}} for truth in ("1/2", 4, None)]
+    mixed = datasets.Dataset.from_list(rows, on_mixed_types="use_json")
+    mixed.to_parquet(tmp_path / "a.parquet")
+
+    assert read(mixed) == read(tmp_path / "a.parquet") == read(rows)
+
+
+def test_a_data_frame_that_arrow_cannot_type_is_named():
+    import pandas
+
+    with pytest.raises(UsageError, match=r"the DataFrame .*column answer.*to_dict"):
+        read(pandas.DataFrame({"prompt": ["a", "b"], "answer": [4, "1/2"]}))
+
+
 def test_gsm8k_has_the_same_answers_in_both_layouts(shared):
     raw, verl = (read(shared / "data/gsm8k" / name) for name in ("test.jsonl", "verl_test.parquet"))
     assert [truth.replace(",", "") for _, truth in raw] == [truth for _, truth in verl]

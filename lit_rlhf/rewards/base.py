@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Self
 
 from lit_rlhf.errors import UsageError, first_line
@@ -36,10 +36,13 @@ class Verdict:
         """From what a reward gave for one response."""
         if result is None:
             return cls(None, "abstained", "it gave None")
-        verdict = result if isinstance(result, cls) else cls(float(result))
-        if verdict.score is None or abs(verdict.score) <= _LARGEST_SCORE:
+        verdict = result if isinstance(result, cls) else cls(result)
+        if verdict.score is None:
             return verdict
-        return cls(None, "invalid", f"it gave {verdict.score}")
+        score = float(verdict.score)  # it may be a tensor, or NumPy's
+        if abs(score) <= _LARGEST_SCORE:
+            return replace(verdict, score=score)
+        return cls(None, "invalid", f"it gave {score}")
 
     @property
     def failed(self) -> bool:

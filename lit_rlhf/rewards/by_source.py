@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any
@@ -45,10 +45,15 @@ class _Selection(Sequence["Prompt"]):
     def __len__(self) -> int:
         return len(self.rows)
 
+    def __iter__(self) -> Iterator[Prompt]:
+        """In one pass, as a prompt that is looked up alone has all its neighbours unpacked too."""
+        wanted = set(self.rows)
+        return (prompt for row, prompt in enumerate(self.prompts) if row in wanted)
+
     def __getitem__(self, index: Any) -> Any:
-        return (
-            _Selection(self.prompts, self.rows[index]) if isinstance(index, slice) else self.prompts[self.rows[index]]
-        )
+        if isinstance(index, slice):
+            return [self.prompts[row] for row in self.rows[index]]
+        return self.prompts[self.rows[index]]
 
 
 class BySourceReward(Reward):
@@ -81,7 +86,6 @@ class BySourceReward(Reward):
         for reward, own in rows.items():
             reward.check(_Selection(prompts, own))
         self._used = list(dict.fromkeys([*self._used, *rows]))
-        self.is_sharded = any(reward.is_sharded for reward in self._used)
         self.outcomes = tuple(dict.fromkeys(outcome for reward in self._used for outcome in reward.outcomes))
         self.max_missing = max((reward.max_missing for reward in self._used), default=self.max_missing)
         self.patience = max((reward.patience for reward in self._used), default=self.patience)
@@ -89,6 +93,7 @@ class BySourceReward(Reward):
     def start(self, device: torch.device) -> None:
         for reward in self._used:
             reward.start(device)
+        self.is_sharded = any(reward.is_sharded for reward in self._used)  # a model finds that out as it starts
 
     def close(self) -> None:
         for reward in self._used:

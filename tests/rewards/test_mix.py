@@ -1,6 +1,7 @@
 import math
 
 import pytest
+import torch
 
 from lit_rlhf import UsageError
 from lit_rlhf.rewards import (
@@ -47,6 +48,11 @@ def test_a_failed_part_does_not_pass_for_zero():
 def test_a_score_that_training_cannot_hold_is_missing():
     with pytest.warns(UserWarning, match=r"it gave 1e\+39"):
         assert totals(Given("a", 1e39, Verdict(math.inf), 1)) == [None, None, 1]
+
+
+def test_a_verdicts_score_becomes_a_plain_float():
+    verdicts = Given("a", Verdict(torch.tensor(0.5), "right"), Verdict(True), torch.tensor(2)).verdicts(SAMPLES)
+    assert [repr(verdict.score) for verdict in verdicts] == ["0.5", "1.0", "2.0"] and verdicts[0].outcome == "right"
 
 
 def test_neither_a_penalty_nor_a_part_that_is_only_logged_makes_a_response_scored():
@@ -139,6 +145,16 @@ def test_without_a_reward_verls_sources_pick_their_graders():
     assert [score.counts["by_source_unparsed"] for score in scores] == [0, 0, 0, 1, 0]
 
 
+def test_sources_are_checked_without_looking_up_each_prompt():
+    class Stored(list):
+        def __getitem__(self, index):
+            pytest.fail("a run's store unpacks a whole block for each prompt that is looked up")
+
+    rows = [("gsm8k", "4"), ("searchR1_nq", "Paris"), ("gsm8k", "Rome")]
+    with pytest.raises(UsageError, match="'Rome' is not a number"):
+        BySourceReward().check(Stored(sourced(source, "", truth).prompt for source, truth in rows))
+
+
 def test_ones_own_sources_come_first():
     reward = BySourceReward({"openai/*": GSM8KReward(strict=True, weight=2)}, default=GSM8KReward())
     samples = [sourced("openai/gsm8k", "#### 4"), sourced("openai/gsm8k", "A: 4"), sourced("mine", "A: 4")]
@@ -155,7 +171,10 @@ def test_an_unknown_source_is_found_before_training(source, message):
 
 def test_a_sharded_reward_is_called_on_a_rank_that_has_none_of_its_rows():
     class Sharded(Reward):
-        is_sharded, calls = True, 0
+        calls = 0
+
+        def start(self, device):
+            self.is_sharded = True  # as a ClassifierReward finds out only now
 
         def __call__(self, samples):
             self.calls += 1
@@ -164,5 +183,6 @@ def test_a_sharded_reward_is_called_on_a_rank_that_has_none_of_its_rows():
     sharded = Sharded("model")
     reward = BySourceReward(default=sharded)
     reward.check([sourced("gsm8k", "").prompt, sourced("chat", "").prompt])
+    reward.start(torch.device("cpu"))
     reward.verdicts([sourced("gsm8k", "")]), reward.verdicts([])
     assert sharded.calls == 2

@@ -58,6 +58,12 @@ class FunctionReward(Reward):
         patience: int = Reward.patience,
     ) -> None:
         self.function = load_function(function) if isinstance(function, str) else function
+        if isinstance(self.function, type) and issubclass(self.function, Reward):
+            kind = self.function.__name__
+            raise UsageError(
+                f"{kind} is a Reward class, not a function. In a config, write class_path: MODULE.{kind}, "
+                f"with a module that can be imported from the working folder. From Python, pass {kind}()."
+            )
         super().__init__(name or _name_of(self.function), weight)
         require_positive(timeout=timeout, patience=patience)
         require_between(0, workers=workers)
@@ -90,9 +96,11 @@ class FunctionReward(Reward):
         signature = self._signature
         responses = len(samples) if signature.takes_batch else 1
         calls = [(signature.wanted(offer), responses) for offer in signature.offers(samples, self.progress)]
-        results = self._results(calls, self.timeout or _USUAL_SECONDS + responses * signature.takes_batch)
-        lists = ([_explained(result)] * responses if isinstance(result, Failure) else result for result in results)
-        return [verdict for verdicts in lists for verdict in verdicts]
+        usual_timeout = _USUAL_SECONDS + (responses if signature.takes_batch else 0)
+        verdicts: list[Verdict] = []
+        for result in self._results(calls, self.timeout or usual_timeout):
+            verdicts += [_explained(result)] * responses if isinstance(result, Failure) else result
+        return verdicts
 
     def _results(self, calls: Sequence[Any], timeout: float) -> list[Any]:
         if self._workers:

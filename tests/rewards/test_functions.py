@@ -5,7 +5,7 @@ import math
 import pytest
 
 from lit_rlhf import UsageError
-from lit_rlhf.rewards import FunctionReward, RewardMix
+from lit_rlhf.rewards import FunctionReward, GSM8KReward, RewardMix
 from lit_rlhf.rollout import Prompt, Sample
 from tests.tiny import build_model, read_jsonl
 
@@ -78,6 +78,12 @@ def test_a_function_loads_from_a_file_or_an_import_path(tmp_path):
     assert scores(FunctionReward("tests.tiny.share_of_a")) == [0, 0]
     with pytest.raises(UsageError, match=r"no function 'lenght'\. Did you mean 'length'"):
         FunctionReward(f"{tmp_path}/mine.py:lenght")
+
+
+@pytest.mark.parametrize("given", [GSM8KReward, "lit_rlhf.rewards:GSM8KReward"])
+def test_a_reward_class_is_not_taken_for_a_function(given):
+    with pytest.raises(UsageError, match=r"GSM8KReward is a Reward class.*class_path.*GSM8KReward\(\)"):
+        FunctionReward(given)
 
 
 def test_an_argument_that_no_column_fills_is_found_before_training():

@@ -28,12 +28,13 @@ to 10 (best) in double square brackets, like this: Rating: [[n]]"""
 _RATING = re.compile(r"\[\[ ?(\d{1,3}(?:\.\d+)?)(?: ?/ ?10)? ?\]\]")
 _LOOSE_RATING = re.compile(r"(?i)\brating[*: ]{1,8}\[?(\d{1,3}(?:\.\d+)?)(?: ?/ ?10)?[\]*. ]*\Z")
 _OUR_TAGS = re.compile(r"<(/?(?:conversation|reference|response))>")
-_PASSING_STATUSES = (408, 409, 429, 500, 502, 503, 504)
+_LOGIN_OR_QUERY = re.compile(r"^(?:\w+://)?[^/]*@|\?.")
+_TRANSIENT_STATUSES = (408, 409, 429, 500, 502, 503, 504)
 _MAX_REPLY_BYTES = 2**22
 _MAX_PAUSE_SECONDS = 60
 
 
-class _PassingError(Exception):
+class _TransientError(Exception):
     """Worth another try, after as many seconds as the server asks for."""
 
     def __init__(self, verdict: Verdict, retry_after: str = "") -> None:
@@ -85,10 +86,9 @@ class JudgeReward(Reward):
             raise UsageError(
                 "The judge's api_key_env is the name of a variable, such as JUDGE_API_KEY, and not the key."
             )
-        parts = urlsplit(url)
-        if parts.username or parts.password or parts.query:
+        if _LOGIN_OR_QUERY.search(url):
             raise UsageError(f"The judge's url is saved with the run, so it may hold no key. Set {api_key_env}.")
-        if parts.scheme not in ("http", "https") or not parts.hostname:
+        if not _is_address(url):
             raise UsageError(f"The judge's url is {url!r}, not an address such as http://localhost:8000/v1.")
         self.url = url.rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
         options = {"model": model, "temperature": 0} | (request_options or {})
@@ -106,7 +106,7 @@ class JudgeReward(Reward):
         while True:
             try:
                 return self._ask(request)
-            except _PassingError as error:
+            except _TransientError as error:
                 if attempt == self.retries:
                     return error.verdict
                 time.sleep(min(2**attempt if error.seconds is None else error.seconds, _MAX_PAUSE_SECONDS))
@@ -132,10 +132,16 @@ class JudgeReward(Reward):
         key, deadline, body = os.environ.get(self.api_key_env, "").strip(), time.monotonic() + self.timeout, b""
         if not (key.isascii() and key.isprintable()):
             raise UsageError(f"The variable {self.api_key_env} holds characters that no API key has.")
-        headers = {"Authorization": f"Bearer {key}"} if key else {}
+
+        def authorise(prepared: requests.PreparedRequest) -> requests.PreparedRequest:
+            """Given only a header, requests would put a login from .netrc in its place."""
+            if key:
+                prepared.headers["Authorization"] = f"Bearer {key}"
+            return prepared
+
         try:
             with requests.post(
-                self.url, json=request, headers=headers, timeout=self.timeout, stream=True, allow_redirects=False
+                self.url, json=request, auth=authorise, timeout=self.timeout, stream=True, allow_redirects=False
             ) as reply:
                 # In pieces, as requests limits only the wait for each one.
                 for piece in reply.iter_content(256):
@@ -144,17 +150,25 @@ class JudgeReward(Reward):
                         raise requests.Timeout
         except requests.RequestException as error:
             if isinstance(error, requests.Timeout) or time.monotonic() > deadline:
-                raise _PassingError(Verdict(None, "timeout", f"the judge took over {self.timeout:g} s")) from error
-            raise _PassingError(Verdict(None, "crashed", f"{self.url} gave no answer: {_root(error)}")) from error
+                raise _TransientError(Verdict(None, "timeout", f"the judge took over {self.timeout:g} s")) from error
+            raise _TransientError(Verdict(None, "crashed", f"{self.url} gave no answer: {_root(error)}")) from error
 
         text = body.decode(errors="replace")
         if reply.status_code == 200:
             return _read_rating(text, key)
         advice = f" Put the right API key in {self.api_key_env}." if reply.status_code in (401, 403) else ""
         verdict = Verdict(None, "crashed", f"{self.url} answered {reply.status_code}: {_excerpt(text, key)}{advice}")
-        if reply.status_code in _PASSING_STATUSES:
-            raise _PassingError(verdict, reply.headers.get("Retry-After", ""))
+        if reply.status_code in _TRANSIENT_STATUSES:
+            raise _TransientError(verdict, reply.headers.get("Retry-After", ""))
         return verdict
+
+
+def _is_address(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:  # a stray bracket, or a port that is no number
+        return False
 
 
 def _read_rating(reply: str, key: str) -> Verdict:

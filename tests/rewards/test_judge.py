@@ -60,6 +60,16 @@ def test_the_request_holds_rubric_conversation_reference_and_response(server):
     assert all(text in material for text in ("user: Why?", "Because.", "So.")) and "Hm." not in material
 
 
+def test_a_netrc_login_does_not_replace_the_key(server, tmp_path, monkeypatch):
+    (tmp_path / "netrc").write_text("default login me password made-up\n")
+    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+    ask(server, lambda _: "[[7]]")
+    monkeypatch.delenv("JUDGE_API_KEY")
+    ask(server, lambda _: "[[7]]")
+
+    assert [authorization for _, authorization, _ in server.requests] == [f"Bearer {KEY}", None]
+
+
 @pytest.mark.parametrize(
     ("opinion", "score"),
     [
@@ -116,7 +126,15 @@ def test_a_judge_that_never_works_ends_the_run_and_keeps_the_key_secret(server, 
     assert KEY not in str(raised.value) and len(server.requests) == 1
 
 
-@pytest.mark.parametrize(("url", "message"), [("judge:8000", "not an address"), (f"http://me:{KEY}@judge", "no key")])
+@pytest.mark.parametrize(
+    ("url", "message"),
+    [
+        ("judge:8000", "not an address"),
+        ("http://judge:80OO/v1", "not an address"),
+        ("http://[judge/v1", "not an address"),
+        (f"http://me:{KEY}@judge", "no key"),
+    ],
+)
 def test_a_bad_url_is_refused(url, message):
     with pytest.raises(UsageError, match=message) as raised:
         JudgeReward(url, "wise")

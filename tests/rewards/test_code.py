@@ -47,6 +47,7 @@ def grade():
         ),
         (f"from solution import *\nif __name__ == '__main__':\n    {ADD_TEST}", {}),
         (f"class TestIt:\n    async def test_it(self):\n        {ADD_TEST}", {}),
+        (None, {"test_list": str([ADD_TEST, "assert add(1, 1) == 2"])}),  # as pandas writes a list to CSV
         (json.dumps({"fn_name": "add", "inputs": [[2, 3]], "outputs": [[5]]}), {}),
     ],
 )
@@ -208,6 +209,9 @@ def test_without_bubblewrap_it_refuses_unless_told_otherwise(monkeypatch, tmp_pa
         ("18", "asserts nothing"),
         ("assert (", "never closed"),
         ({"inputs": ["1"], "outputs": []}, "1 inputs and 0 outputs"),
+        ({"inputs": 1, "outputs": 1}, "must be lists"),
+        ({"inputs": "2 3", "outputs": "two"}, "must be lists"),
+        (f"[{ADD_TEST!r}, ...]", "not JSON serializable"),
         ("def check(candidate):\n    assert candidate()", "entry_point"),
     ],
 )

@@ -52,12 +52,9 @@ Case = Pair | UnitTest
 def read_cases(prompt: Prompt) -> list[Case]:
     given = (prompt.columns.get(name) for name in _TEST_COLUMNS)
     tests = next((value for value in given if value), prompt.ground_truth)
-    if isinstance(tests, str) and tests.lstrip().startswith(("{", "[")):
-        with suppress(ValueError):
-            tests = json.loads(tests)
     try:
-        cases = _cases(tests, prompt.columns)
-    except (ValueError, SyntaxError) as error:
+        cases = _cases(_unpacked(tests), prompt.columns)
+    except (ValueError, SyntaxError, TypeError, RecursionError) as error:
         raise UsageError(f"{prompt.origin}: its tests cannot be used: {error}.") from error
     if not cases:
         raise UsageError(
@@ -67,11 +64,26 @@ def read_cases(prompt: Prompt) -> list[Case]:
     return cases
 
 
+def _unpacked(tests: Any) -> Any:
+    """A list or a mapping may come as text: JSON, or Python's spelling of it, which pandas writes to CSV."""
+    if not (isinstance(tests, str) and tests.lstrip().startswith(("{", "["))):
+        return tests
+    with suppress(ValueError):
+        return json.loads(tests)
+    try:
+        value = ast.literal_eval(tests.strip())
+    except (ValueError, SyntaxError):
+        return tests  # Python that only begins with a bracket
+    return json.loads(json.dumps(value))
+
+
 def _cases(tests: Any, columns: Mapping[str, Any]) -> list[Case]:
     if isinstance(tests, Mapping) and "input" in tests:
         tests = {"inputs": _as_list(tests["input"]), "outputs": _as_list(tests.get("output"))}
     if isinstance(tests, Mapping):
         inputs, outputs, name = tests.get("inputs") or [], tests.get("outputs") or [], tests.get("fn_name")
+        if not (isinstance(inputs, list | tuple) and isinstance(outputs, list | tuple)):
+            raise ValueError("inputs and outputs must be lists")
         if len(inputs) != len(outputs):
             raise ValueError(f"it has {len(inputs)} inputs and {len(outputs)} outputs")
         pairs = zip(inputs, outputs, strict=True)

@@ -40,9 +40,15 @@ def _sample(origin: str, row: dict[str, Any]) -> SimpleNamespace:
         response = response[-1].get("content")
     if not isinstance(response, str | int | float):
         raise UsageError(f"{origin}: the response must be text, not {response!r:.40}.")
+    if not (isinstance(content, str) or (isinstance(content, list) and all(map(_is_message, content)))):
+        raise UsageError(f"{origin}: the prompt must be text or a list of messages, not {content!r:.40}.")
     truth = usual_ground_truth(origin, row)
     prompt = SimpleNamespace(content=content, ground_truth=truth, columns=row, origin=origin, ids=())
-    truncated = row.get("truncated") is True
+    truncated = str(row.get("truncated")).lower() in ("true", "1")  # a CSV file's cells are text
     return SimpleNamespace(
         prompt=prompt, response=str(response), response_ids=(), own_tokens=(), truncated=truncated, turns=1
     )
+
+
+def _is_message(message: Any) -> bool:
+    return isinstance(message, dict) and {"role", "content"} <= message.keys()

@@ -9,7 +9,7 @@ from jsonargparse import get_loader
 
 from lit_rlhf.errors import UsageError
 from lit_rlhf.history.bounded_yaml import load_yaml
-from lit_rlhf.rewards import SHORT_NAMES, unknown_reward
+from lit_rlhf.rewards import class_name_for, unknown_reward
 
 OPTIONS = ("rewards", "val_rewards")
 _FLAG = re.compile(rf"--data\.(?:{'|'.join(OPTIONS)})(\+?)(?:=(.*))?", re.DOTALL)
@@ -32,27 +32,33 @@ def spelt_out_in_flags(flags: list[str]) -> list[str]:
             entries = spelt_out(load_yaml(text, get_loader("yaml")))
         except yaml.YAMLError as error:
             raise UsageError(f"Cannot read {text!r:.60} as a reward, or as a list such as [gsm8k, length].") from error
-        result.append(
-            f"{word.partition('=')[0]}={json.dumps(entries[0] if flag[1] and len(entries) == 1 else entries)}"
-        )
+        appends_one = flag[1] and len(entries) == 1
+        result.append(f"{word.partition('=')[0]}={json.dumps(entries[0] if appends_one else entries)}")
     return result
 
 
 def _spec(entry: Any) -> Any:
     spec = {"class_path": entry} if isinstance(entry, str) else entry
-    name = spec.get("class_path") if isinstance(spec, dict) else None
-    arguments = spec.get("init_args") or {} if isinstance(name, str) else None
+    if not isinstance(spec, dict):
+        return entry
+    name, arguments = spec.get("class_path"), spec.get("init_args") or {}
     if not isinstance(name, str) or not isinstance(arguments, dict):
         return entry
     if ":" in name or name.endswith(".py"):
         return spec | {"class_path": "FunctionReward", "init_args": {"function": name} | arguments}
     if "." in name:  # an import path, of a class or a function
         return entry
-    if name.islower() and name.replace("-", "_") not in SHORT_NAMES:
+    if (class_name := class_name_for(name)).islower():
         raise unknown_reward(name)
-    spec = spec | {"class_path": SHORT_NAMES.get(name.replace("-", "_"), name)}
-    if spec["class_path"] == "BySourceReward" and arguments:
-        sources, default = arguments.get("sources"), arguments.get("default")
-        inner = {"sources": {s: _spec(reward) for s, reward in sources.items()}} if isinstance(sources, dict) else {}
-        spec["init_args"] = arguments | inner | ({"default": _spec(default)} if default else {})
-    return spec
+    if class_name == "BySourceReward" and arguments:
+        spec = spec | {"init_args": _with_inner_specs(arguments)}
+    return spec | {"class_path": class_name}
+
+
+def _with_inner_specs(arguments: dict[str, Any]) -> dict[str, Any]:
+    arguments = dict(arguments)
+    if isinstance(sources := arguments.get("sources"), dict):
+        arguments["sources"] = {source: _spec(reward) for source, reward in sources.items()}
+    if default := arguments.get("default"):
+        arguments["default"] = _spec(default)
+    return arguments

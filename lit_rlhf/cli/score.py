@@ -5,10 +5,10 @@ import inspect
 import json
 import sys
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, redirect_stdout
 from statistics import fmean
-from typing import Any
+from typing import Any, TextIO
 
 from lit_rlhf import rewards
 from lit_rlhf.cli import discard_output
@@ -17,7 +17,7 @@ from lit_rlhf.cli.terminal import plain_warnings
 from lit_rlhf.errors import UsageError
 from lit_rlhf.history.secrets import remember_secrets, without_known_keys
 from lit_rlhf.plugins import load_function
-from lit_rlhf.rewards import SHORT_NAMES, FunctionReward, Reward, Verdict, unknown_reward
+from lit_rlhf.rewards import SHORT_NAMES, FunctionReward, Reward, Verdict, class_name_for, unknown_reward
 
 _BATCH_ROWS = 512
 _DESCRIPTION = (
@@ -47,7 +47,7 @@ def run(arguments: list[str]) -> None:
     _summarise(reward, verdicts)
 
 
-def _parse(name: str, arguments: list[str]) -> tuple[str, Any]:
+def _parse(name: str, arguments: list[str]) -> tuple[str, Callable[[], Reward]]:
     """The file, and what builds the reward."""
     with redirect_stdout(sys.stderr):
         kind, given = _find(name)
@@ -72,7 +72,7 @@ def _parse(name: str, arguments: list[str]) -> tuple[str, Any]:
 
 def _find(name: str) -> tuple[type[Reward], dict[str, Any]]:
     """A class, and the arguments that its name settles."""
-    class_name = SHORT_NAMES.get(name.lower().replace("-", "_"), name)
+    class_name = class_name_for(name)
     if class_name in SHORT_NAMES.values() or class_name == "FunctionReward":
         return getattr(rewards, class_name), {}
     if "." not in name and ":" not in name:
@@ -94,19 +94,19 @@ def _score(reward: Reward, samples: list[Any]) -> Iterator[list[Verdict]]:
         yield reward.verdicts(samples[start : start + _BATCH_ROWS])
 
 
-def _printed(batches: Iterator[list[Verdict]], output: Any) -> Iterator[Verdict]:
+def _printed(batches: Iterator[list[Verdict]], output: TextIO) -> Iterator[Verdict]:
     for batch in batches:
-        details = (without_known_keys(v.detail) if v.failed else v.detail for v in batch)
-        lines = (
-            json.dumps({"score": v.score, "outcome": v.outcome, "detail": detail})
-            for v, detail in zip(batch, details, strict=True)
-        )
         try:
-            print("\n".join(lines), file=output, flush=True)
+            print("\n".join(map(_line, batch)), file=output, flush=True)
         except BrokenPipeError:
             discard_output(output)
             return
         yield from batch
+
+
+def _line(verdict: Verdict) -> str:
+    detail = without_known_keys(verdict.detail) if verdict.failed else verdict.detail
+    return json.dumps({"score": verdict.score, "outcome": verdict.outcome, "detail": detail})
 
 
 def _summarise(reward: Reward, verdicts: list[Verdict]) -> None:

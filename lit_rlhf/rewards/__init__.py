@@ -52,6 +52,11 @@ SHORT_NAMES = {
 _HOMES = {"ClassifierReward": "classifier", "RewardMix": "mix"}
 
 
+def class_name_for(name: str) -> str:
+    """The class that a short name stands for, however it is spelt. Any other name is given back."""
+    return SHORT_NAMES.get(name.lower().replace("-", "_"), name)
+
+
 def unknown_reward(name: str) -> UsageError:
     known = f"Use one of {', '.join(SHORT_NAMES)}, or file.py:function."
     return UsageError(f"There is no reward {name!r}.{suggest(name, SHORT_NAMES)} {known}")

@@ -7,6 +7,7 @@ import pytest
 from transformers import AutoModelForSequenceClassification
 
 from lit_rlhf.cli import main
+from lit_rlhf.cli.reward_names import spelt_out
 from tests.tiny import build_model, write_jsonl
 
 ROWS = [{"response": response, "ground_truth": "4"} for response in ("#### 4", "The answer is 4", "#### 5", "")]
@@ -55,6 +56,16 @@ def test_one_line_for_each_row_in_order(score, arguments, scores):
     assert status == 0 and [line["score"] for line in lines] == scores and "mean score" in errors
 
 
+def test_a_csv_file_can_mark_a_response_as_cut_off(score, tmp_path):
+    rows = [f"So we have $4$,4,{mark}\n" for mark in ("True", "TRUE", "1", "False", "")]
+    (tmp_path / "a.csv").write_text("".join(["response,answer,truncated\n", *rows]))
+    assert [line["score"] for line in score("a.csv", "--reward", "math")[1]] == [0, 0, 0, 1, 1]
+
+
+def test_a_config_takes_a_short_name_as_the_command_does():
+    assert spelt_out(["GSM8K", "Exact-Match"]) == [{"class_path": "GSM8KReward"}, {"class_path": "ExactMatchReward"}]
+
+
 def test_rewards_that_need_a_model(score, tiny, tmp_path):
     rows = [{"prompt": "a", "response": "b c"}, {"prompt": "a", "response": "d"}]
     model = build_model(tmp_path / "scorer", "llama", auto_class=AutoModelForSequenceClassification, num_labels=1)
@@ -78,6 +89,7 @@ def test_rewards_that_need_a_model(score, tiny, tmp_path):
         ([*ROWS, {"respons": "4"}], "--reward gsm8k", "line 5 has no column 'response'"),
         ([*ROWS, {"response": None}], "--reward gsm8k", "line 5: the response must be text"),
         ([*ROWS, {"response": "4"}], "--reward gsm8k", "line 5 has no ground truth"),
+        ([*ROWS, {"response": "4", "prompt": ["a"]}], "--reward regex --pattern 4", "line 5: the prompt must be"),
         ("missing.jsonl", "--reward gsm8k", "does not exist"),
     ],
 )

@@ -7,7 +7,8 @@ from lit_rlhf.verl.shell.words import Arithmetic, Literal, Scanner, Word
 
 _WORD_END = r"(?=[\s;&|()<>]|\Z)"
 _CLOSER = rf"\Z|\)|;;|;&|(then|elif|else|fi|do|done|esac|\}}){_WORD_END}"
-_DECLARERS = [(Literal(name, False),) for name in ("export", "local", "declare", "readonly", "typeset")]
+DECLARERS = ("export", "local", "declare", "readonly", "typeset")
+_DECLARING_WORDS = [(Literal(name, False),) for name in DECLARERS]
 
 
 @dataclass(frozen=True)
@@ -171,7 +172,7 @@ class Parser(Scanner):
         while not self._skip().peek(r"[;|()\n]|&(?!>)|\Z"):
             if self._redirection():
                 continue
-            may_assign = not simple.words or simple.words[0] in _DECLARERS
+            may_assign = not simple.words or simple.words[0] in _DECLARING_WORDS
             if may_assign and (target := self.take(r"([A-Za-z_]\w*)(\+?)=(\(?)")):
                 value = self._words(r"\)") if target[3] else self.word()
                 simple.assignments.append(Assignment(target[1], bool(target[2]), value))

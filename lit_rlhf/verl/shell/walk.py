@@ -1,14 +1,16 @@
 """Follows a script's branches, loops and functions, and lists the programs that it would start."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from itertools import pairwise
 from pathlib import Path
 
 from lit_rlhf.errors import UsageError
 from lit_rlhf.verl.shell.operators import holds
 from lit_rlhf.verl.shell.syntax import (
+    DECLARERS,
     Block,
     Case,
     Chain,
@@ -27,7 +29,8 @@ from lit_rlhf.verl.shell.variables import Variables
 from lit_rlhf.verl.shell.words import Arithmetic, Literal, Substitution, Word
 
 MAX_STATEMENTS = 100_000
-_HARMLESS = ("echo", "printf", "set", "true", ":", "export", "local", "declare", "readonly", "typeset")
+_HARMLESS = ("echo", "printf", "set", "true", ":", *DECLARERS)
+_GLOBAL = re.compile(r"-\w*g\w*")  # as in `declare -ga`
 _SHELLS = ("bash", "sh", "/bin/bash", "/bin/sh")
 Status = bool | None  # None where only running a program would tell
 
@@ -39,7 +42,10 @@ class Command:
 
 
 class _Leave(Exception):
-    """`exit`, `return`, `break` or `continue`, which is its argument."""
+    """`exit`, `return`, `break` or `continue`."""
+
+    def __init__(self, way: str, status: Status) -> None:
+        self.way, self.status = way, status
 
 
 class Walk:
@@ -51,6 +57,8 @@ class Walk:
         self._variables = Variables({**environment, "0": name, "BASH_SOURCE": name}, self._substitute)
         self._variables.values |= {"@": list(arguments), "PWD": [str(Path.cwd())]}
         self._functions: dict[str, Statement] = {}
+        self._shadowed: list[dict[str, list[str] | None]] = []  # by each running function's local variables
+        self._last_status: Status = True
         self._budget = MAX_STATEMENTS
         try:
             if any(mark in text for mark in MARKS):
@@ -65,18 +73,23 @@ class Walk:
         self._budget -= 1
         if self._budget < 0:
             raise UsageError(f"it has not ended after {MAX_STATEMENTS:,} statements.")
+        self._last_status = self._status_of(statement)
+        return self._last_status
+
+    def _status_of(self, statement: Statement) -> Status:
         match statement:
             case Simple():
                 return self._simple(statement)
             case Block(statements):
-                return [True, *map(self._run, statements)][-1]
+                statuses = [self._run(each) for each in statements]
+                return statuses[-1] if statuses else True
             case Chain():
                 return self._chain(statement)
             case Not(inner):
                 status = self._run(inner)
                 return None if status is None else not status
             case Test(words):
-                return holds([*map(self._term, [(), *words], words)], globs=True)
+                return holds([self._term(before, word) for before, word in pairwise([(), *words])], globs=True)
             case Arithmetic(expression):
                 number = self._variables.calculate(expression)
                 return None if number is None else number != 0
@@ -103,9 +116,9 @@ class Walk:
         try:
             self._run(statement)
         except _Leave as leave:
-            if leave.args[0] not in ways_out:
+            if leave.way not in ways_out:
                 raise
-            return str(leave.args[0])
+            return leave.way
         return None
 
     def _decide(self, status: Status, line: int) -> bool:
@@ -142,16 +155,18 @@ class Walk:
 
     def _simple(self, simple: Simple) -> Status:
         arguments = self._variables.fields(simple.words)
-        if not arguments or arguments[0] in _HARMLESS or arguments[0] in self._functions:
-            for assignment in simple.assignments:
-                self._variables.assign(assignment.name, assignment.value, assignment.appends)
         name, *rest = arguments or [":"]
         values = self._variables.values
+        if self._shadowed and name in ("local", "declare", "typeset") and not any(map(_GLOBAL.fullmatch, rest)):
+            self._make_local(filter(str.isidentifier, rest), [assignment.name for assignment in simple.assignments])
+        if name in _HARMLESS or name in self._functions:
+            for assignment in simple.assignments:
+                self._variables.assign(assignment.name, assignment.value, assignment.appends)
         match name:
             case _ if name in self._functions:
-                outer, values["@"] = values["@"], rest
-                self._catching(self._functions[name], "return")
-                values["@"] = outer
+                return self._call(self._functions[name], rest)
+            case "set" if "--" in rest:
+                values["@"] = rest[rest.index("--") + 1 :]
             case _ if name in _HARMLESS or name == "false":
                 return name != "false"
             case "[" | "test":
@@ -163,13 +178,40 @@ class Walk:
                     del values[variable]
             case "exit" if rest not in ([], ["0"]):  # a guard, perhaps for files that only the cluster has
                 self.notes.append(f"line {simple.line}: the script would stop here with an error. It is read on.")
+            case "return" if rest:
+                raise _Leave(name, int(rest[0]) == 0 if re.fullmatch(r"\d{1,9}", rest[0]) else None)
             case "exit" | "return" | "break" | "continue":
-                raise _Leave(name)
+                raise _Leave(name, self._last_status)
             case "source" | ".":
                 self.notes.append(f"line {simple.line}: the file that it sources is not read.")
             case _:
                 return self._program(arguments, simple.line)
         return True
+
+    def _call(self, function: Statement, arguments: list[str]) -> Status:
+        values = self._variables.values
+        self._shadowed.append({"@": values["@"]})
+        values["@"] = arguments
+        try:
+            return self._run(function)
+        except _Leave as leave:
+            if leave.way != "return":
+                raise
+            return leave.status
+        finally:
+            for name, outer in self._shadowed.pop().items():
+                if outer is None:
+                    values.pop(name, None)
+                else:
+                    values[name] = outer
+
+    def _make_local(self, declared: Iterable[str], assigned: Iterable[str]) -> None:
+        """One that is assigned keeps its outer value until then, as in `local n=$n`."""
+        values, shadowed = self._variables.values, self._shadowed[-1]
+        for name in assigned:
+            shadowed.setdefault(name, values.get(name))
+        for name in set(declared) - shadowed.keys():
+            shadowed[name] = values.pop(name, None)
 
     def _program(self, arguments: list[str], line: int) -> Status:
         """A script in a string, as under `eval` or `srun bash -c`, is followed too."""

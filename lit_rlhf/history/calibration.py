@@ -1,11 +1,10 @@
 """Fits a preset's thresholds to a healthy run, with margins that this run stays well inside."""
 
-import math
 from statistics import median
 from typing import Any
 
 from lit_rlhf.errors import UsageError
-from lit_rlhf.history.reading import History
+from lit_rlhf.history.reading import History, finite_values
 
 MIN_ITERATIONS = 10
 # A log that rounds a tiny KL to 0 must not make every step a breach.
@@ -24,14 +23,11 @@ def calibrate(history: History, preset: list[Spec]) -> tuple[list[Spec], list[st
     for option in ("kl_factor", "kl_floor"):  # no leash answers to the limits added here
         arguments["Rollback"].pop(option, None)
 
-    def values(name: str) -> list[float]:
-        return [metrics[name] for _, metrics in history if math.isfinite(metrics.get(name, math.nan))]
-
     def add_limit(kind: str, name: str, limit: float, note: str) -> None:
         rollback.append({"class_path": kind, "init_args": {"metric": name, "limit": _rounded(limit), "smooth": 3}})
         notes.append(note)
 
-    if step_kl := values("kl/step"):
+    if step_kl := finite_values(history, "kl/step"):
         peak = max(*map(abs, step_kl), LEAST_STEP_KL)
         # The brake sees single mini-batches, which scatter around the iteration's mean.
         for name, factor in (("StepBrake", 5), ("LRBackoff", 2.5)):
@@ -39,12 +35,12 @@ def calibrate(history: History, preset: list[Spec]) -> tuple[list[Spec], list[st
             arguments[name]["when"] = [f"kl/step > {_rounded(factor * peak):g}", *others]
         arguments["LRBackoff"] |= {"aim": _rounded(peak), "recover_below": _rounded(peak / 4)}
         notes.append(f"kl/step stayed within {peak:.3g}: back off at 2.5 times that, and brake at 5 times.")
-    if drift := values("kl/ref"):
+    if drift := finite_values(history, "kl/ref"):
         peak, late = max(*drift, LEAST_DRIFT), median(drift[-len(drift) // 4 :])
         add_limit("Above", "kl/ref", 3 * peak, f"kl/ref stayed within {peak:.3g}: roll back at 3 times that.")
         notes.append(f"It ended near {late:.3g}, which would suit AdaptiveKL as a target.")
     for name, share in (("response/distinct_2", 0.8), ("actor/entropy", 0.5)):
-        if series := values(name):
+        if series := finite_values(history, name):
             note = f"{name} stayed above {min(series):.3g}: roll back at {share:g} times that."
             add_limit("Below", name, share * min(series), note)
     if not notes:

@@ -1,6 +1,7 @@
 """Reads a run's metrics from a CSV file or from verl's console log."""
 
 import csv
+import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -54,6 +55,10 @@ def read_history(path: Path, is_live: bool = False) -> History:
     return [(step, _with_our_names(steps[step])) for step in sorted(steps)]
 
 
+def finite_values(history: History, name: str) -> list[float]:
+    return [metrics[name] for _, metrics in history if math.isfinite(metrics.get(name, math.nan))]
+
+
 def _read_text(path: Path) -> str:
     try:
         with path.open("rb") as file:
@@ -85,7 +90,7 @@ def _csv_rows(path: Path, lines: list[str]) -> Iterator[tuple[int, Metrics]]:
             elif cell:
                 unreadable.setdefault(name, f"{path}, line {number}, column {name!r}: {cell!r:.40} is not a number.")
         numeric |= metrics.keys()
-        if not (step := metrics.pop(step_column, 0.5)).is_integer() or not is_count(int(step)):
+        if not (step := metrics.pop(step_column, math.nan)).is_integer() or not is_count(int(step)):
             raise UsageError(f"{path}, line {number} has no whole number, from 0 up, in its column {step_column!r}.")
         yield int(step), metrics
     for name, problem in unreadable.items():

@@ -22,6 +22,12 @@ class Record(NamedTuple):
     columns: dict[str, Any]
     origin: str
 
+    @property
+    def text(self) -> str:
+        """All that the prompt says, without a chat's roles."""
+        content = self.content
+        return content if isinstance(content, str) else "\n".join(message["content"] for message in content)
+
 
 @dataclass(frozen=True)
 class Columns:

@@ -28,7 +28,7 @@ def read_json(file: IO[str], path: Path) -> Iterator[Row]:
             row, end = None, 0
         if type(row) is dict and line[end:] == "\n":
             origin = f"{name}, line {number}"
-            if "[" in line or line.rfind("{"):
+            if "[" in line or line.rfind("{") > 0:  # most rows nest nothing, and this tells it quickest
                 _limit_nesting(row, line, origin)
             yield origin, row
         else:

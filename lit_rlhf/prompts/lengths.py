@@ -67,9 +67,8 @@ class LengthCheck:
 
     def _is_far_too_long(self, record: Record) -> bool:
         """Judged by its start, since a tokenizer takes gigabytes for a text of some megabytes."""
-        content = record.content
-        text = content if isinstance(content, str) else "".join(message["content"] for message in content)
-        if self._cuts or len(text) < 8 * (probe := max(_PROBE, 16 * self.limit)):
+        text, probe = record.text, max(_PROBE, 16 * self.limit)
+        if self._cuts or len(text) < 8 * probe:
             return False
         return len(self.encoder.tokenizer.encode(text[: int(probe)], verbose=False)) > 2 * self.limit
 

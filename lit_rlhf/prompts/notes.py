@@ -52,8 +52,7 @@ class Notes:
 
 
 def _findings(record: Record) -> Iterator[str]:
-    content, truth = record.content, record.ground_truth
-    text = content if isinstance(content, str) else "\n".join(message["content"] for message in content)
+    content, text, truth = record.content, record.text, record.ground_truth
     if (not text.isprintable() or "\ufffd" in text) and (found := _INVISIBLE.search(text)):
         name = unicodedata.name(found[0], "control character").lower()
         yield f"the prompt holds a {name}, {found[0]!a}, which reaches the model as it is"

@@ -3,14 +3,14 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from itertools import takewhile
 
 from lit_rlhf.conditions import Condition, Reading
 from lit_rlhf.conditions.base import mean, noise
 from lit_rlhf.conditions.collapse import LEVELS, RESPONSES, TRUTHS, VALIDATION, is_graded
 from lit_rlhf.events import Event
-from lit_rlhf.history.reading import History
+from lit_rlhf.history.reading import History, finite_values
 
 SCORE = "reward/score"
 EDGE = 5  # iterations whose mean stands for a run's start, or for its end
@@ -44,7 +44,7 @@ class Course:
         for event in events:
             if (restored := event.restored_step) is not None:
                 self._undo(restored, event)
-        self.values = cache(self._values)
+        self.values = cache(partial(finite_values, self.rows))
 
     def change(self, name: str) -> Change:
         values = self.values(name)
@@ -109,9 +109,6 @@ class Course:
             return None
         lull = len(self.rows) - 1 - last
         return Alarm(since, reason, lasts=lull == 0 or (lull < 3 and self.rows[last][0] - since >= EDGE))
-
-    def _values(self, name: str) -> list[float]:
-        return [value for _, metrics in self.rows if math.isfinite(value := metrics.get(name, math.nan))]
 
     def _undo(self, restored: int, event: Event) -> None:
         rows = []

@@ -7,7 +7,7 @@ from lit_rlhf.conditions.collapse import DIVERSITY, ENTROPY, KL, VALIDATION
 from lit_rlhf.events import Event
 from lit_rlhf.history.run import Run
 from lit_rlhf.report.course import EDGE, SCORE, Course
-from lit_rlhf.report.faults import FAR_KL, LOW_ENTROPY, Faults
+from lit_rlhf.report.faults import FAR_KL, LOW_ENTROPY, MOSTLY_FLAT, Faults
 from lit_rlhf.report.findings import (
     ENGINE_KL,
     FLAT_GROUPS,
@@ -102,10 +102,10 @@ def _recovered(run: Run, course: Course, rollbacks: list[Event], evidence: list[
 def _obstacles(run: Run, course: Course) -> dict[str, str]:
     """What keeps the run from learning, each with its remedy."""
     flat, cut, share, kl = map(course.end, (FLAT_GROUPS, "response/truncated", "kl/share", KL))
-    has_no_signal = flat >= 0.8 or course.end("reward/std") == 0
+    has_no_signal = flat >= MOSTLY_FLAT or course.end("reward/std") == 0
     obstacles = {}
     if has_no_signal:
-        alike = f"In {flat:.0%} of the groups all responses" if flat >= 0.8 else "All responses"
+        alike = f"In {flat:.0%} of the groups all responses" if flat >= MOSTLY_FLAT else "All responses"
         obstacles[f"{alike} score alike, which teaches nothing."] = (
             "Try the reward on a few responses with `lit-rlhf score`. If it is right, use prompts that the policy "
             "solves now and then, a reward with partial credit, or a higher `--data.samples_per_prompt`."

@@ -27,6 +27,7 @@ OVERLAP_MARGIN = 20.0  # times kl/step, by which a sampler that runs one iterati
 FAR_KL, VERY_FAR_KL, EXTREME_KL = 0.5, 1.0, 2.0
 KL_GROWTH = 1.5  # over the run's second half
 LOW_ENTROPY, SPENT_ENTROPY = 0.25, 0.05  # shares of the entropy at the start
+MOSTLY_FLAT = 0.8  # the share of groups whose responses score alike, from which too few teach anything
 SOLVED = 0.9  # a grader's score, from which a sure policy is the goal
 
 
@@ -105,7 +106,7 @@ class Faults:
         harms = {
             "The score has not risen by more than noise.": not course.learnt(),
             "The score has stopped rising.": left < SPENT_ENTROPY and not course.score_rose(since=0.5),
-            f"In {flat:.0%} of the groups all responses score alike, which teaches nothing.": flat >= 0.8,
+            f"In {flat:.0%} of the groups all responses score alike, which teaches nothing.": flat >= MOSTLY_FLAT,
             "The responses repeat each other.": diversity.end < diversity.start / 2,
         }
         if not any(harms.values()):

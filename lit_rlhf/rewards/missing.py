@@ -56,7 +56,10 @@ class MissingScores:
         """In a run, an iteration counts once, or one validation's many batches would use the patience up."""
         progress = self.reward.progress
         is_repeat = self._has_worked and self._bad_batches > 0 and 0 < progress.global_step == self._counted_step
-        self._bad_batches = self._bad_batches + (not is_repeat) if is_bad else 0
+        if not is_bad:
+            self._bad_batches = 0
+        elif not is_repeat:
+            self._bad_batches += 1
         self._counted_step = progress.global_step
 
     def _patience(self, outcome: str) -> int:

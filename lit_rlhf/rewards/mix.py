@@ -27,7 +27,8 @@ class RewardMix:
         if repeated := {name for name in names if names.count(name) > 1}:
             raise UsageError(f"Two rewards are named {min(repeated)!r}. Give each a name of its own.")
         weighted = [reward for reward in self.rewards if reward.weight] or self.rewards
-        self._deciding = {reward.name for reward in [r for r in weighted if not r.is_shaping] or weighted}
+        deciding = [reward for reward in weighted if not reward.is_shaping] or weighted
+        self._deciding = {reward.name for reward in deciding}
         self._missing = [MissingScores(reward) for reward in self.rewards]
 
     def check(self, prompts: Sequence[Prompt]) -> None:

@@ -35,7 +35,7 @@ class Draft:
         self._fates: dict[str, tuple[Fate, str]] = {}
         self._tree: dict[str, Any] = {}
 
-    def put(self, option: str, value: Any, *sources: str, unit: str = "") -> None:
+    def put(self, option: str, value: Any, *sources: str, remark: str = "") -> None:
         """Set an option, at a dotted path, from these keys. A list of classes is `rewards[].CLASS.argument`."""
         given = [name for name in sources if name in self.keys.given]
         self.carried.update(given)
@@ -43,10 +43,10 @@ class Draft:
         branch = self._tree
         for parent in parents:
             branch = branch.setdefault(parent, {})
-        origin = ", ".join(map(self.keys.spelling, given)) or "verl's default" * bool(sources)
+        origin = ", ".join(map(self.keys.spelling, given)) or ("verl's default" if sources else "")
         if (shown := redacted(value)) != value:
             self.report(Fate.CHANGED, "a key in its value stays out of the config, which is saved with the run", *given)
-        branch[leaf] = _Option(shown, "; ".join(filter(None, (origin, unit))))
+        branch[leaf] = _Option(shown, "; ".join(filter(None, (origin, remark))))
 
     def copy(self, option: str, key: str, always: bool = True) -> None:
         """Take a value as it is. Without `always`, verl's default is ours too, and need not be written."""
@@ -83,7 +83,8 @@ def _lines(branch: dict[str, Any], indent: str) -> Iterator[str]:
             line = head if is_class else f"{head} {_flow(entry.value)}"
             yield f"{line:<{_COMMENT_COLUMN}}  # {entry.comment}" if entry.comment else line
             continue
-        yield from [""] * (not indent)
+        if not indent:
+            yield ""
         yield head
         inner = indent[:-2] + "  " if is_item else indent
         if is_class:

@@ -38,6 +38,11 @@ class Keys:
         default, value = DEFAULTS[name], self.given.get(name)
         return default if value is None and not isinstance(default, type) else value
 
+    @property
+    def gpus(self) -> int:
+        """Over all nodes. verl has 8 on each unless it is told otherwise."""
+        return max((self["trainer.n_gpus_per_node"] or 8) * (self["trainer.nnodes"] or 1), 1)
+
     def spelling(self, name: str) -> str:
         return " and ".join(self.spellings.get(name, [in_full(name)]))
 

@@ -101,7 +101,7 @@ def carry_kl(draft: Draft) -> None:
     draft.report(Fate.NOT_NEEDED, idle.format(switches[0]), "actor.kl_loss_coef", "actor.kl_loss_type")
     draft.report(Fate.NOT_NEEDED, idle.format(switches[1]), *_REWARD_KL, *_CONTROLLER)
     if in_loss:
-        draft.put("model.kl_in", "loss", *switches[: 1 if in_reward else 2])
+        draft.put("model.kl_in", "loss", *(switches[:1] if in_reward else switches))
         draft.copy("model.kl_coef", "actor.kl_loss_coef")
         estimator = draft.choose("actor.kl_loss_type", _IN_LOSS)
         if estimator == "k1":
@@ -122,7 +122,7 @@ def carry_kl(draft: Draft) -> None:
         draft.report(Fate.NOT_NEEDED, "verl ignores it too without algorithm.kl_ctrl.type=adaptive", *_CONTROLLER)
     else:
         draft.put("model.kl_coef", 0.0, *switches)
-        draft.put("model.use_reference", False, *switches, unit="true gives kl/ref, for one more model's memory")
+        draft.put("model.use_reference", False, *switches, remark="true gives kl/ref, for one more model's memory")
 
 
 def carry_optimizer(draft: Draft) -> None:
@@ -155,7 +155,7 @@ def carry_updates(draft: Draft) -> None:
     require_positive(**{keys.spelling(name): keys[name] for name in (batch, mini, "rollout.n")})
     count = max(keys[batch] // keys[mini], 1)
     responses = f"{keys[batch] * keys['rollout.n'] / count:g} responses each"
-    draft.put("model.mini_batches", count, mini, unit=responses)
+    draft.put("model.mini_batches", count, mini, remark=responses)
     if keys[batch] % keys[mini]:
         draft.report(Fate.CHANGED, f"it does not divide the {keys[batch]} prompts, so updates have {responses}", mini)
     draft.copy("model.update_epochs", "actor.ppo_epochs")
@@ -163,11 +163,10 @@ def carry_updates(draft: Draft) -> None:
     dynamic, tokens = "actor.use_dynamic_bsz", "actor.ppo_max_token_len_per_gpu"
     each, overall = "actor.ppo_micro_batch_size_per_gpu", "actor.ppo_micro_batch_size"
     longest = keys["data.max_prompt_length"] + keys["data.max_response_length"]
-    gpus = max((keys["trainer.n_gpus_per_node"] or 8) * (keys["trainer.nnodes"] or 1), 1)
     if keys[dynamic]:
         draft.put("model.micro_batch_tokens", keys[tokens], tokens, dynamic)
-    elif rows := keys[each] or (keys[overall] and max(keys[overall] // gpus, 1)):
-        unit = f"{rows} responses of up to {longest} tokens"
-        draft.put("model.micro_batch_tokens", rows * longest, each if keys[each] else overall, dynamic, unit=unit)
+    elif rows := keys[each] or (keys[overall] and max(keys[overall] // keys.gpus, 1)):
+        remark = f"{rows} responses of up to {longest} tokens"
+        draft.put("model.micro_batch_tokens", rows * longest, each if keys[each] else overall, dynamic, remark=remark)
     draft.report(Fate.NOT_NEEDED, "model.micro_batch_tokens sizes every pass", dynamic, tokens, each, overall)
     draft.copy("model.gradient_checkpointing", "model.enable_gradient_checkpointing")

@@ -72,7 +72,8 @@ _FIXED |= {f"{network}.optim.optimizer": "AdamW" for network in ("actor", "criti
 def explain(keys: Keys, name: str) -> tuple[Fate, str]:
     value = keys.given[name]
     if name in _FIXED:
-        return Fate.NOT_NEEDED if value == _FIXED[name] else Fate.UNSUPPORTED, f"it is always {_FIXED[name]}"
+        fate = Fate.NOT_NEEDED if value == _FIXED[name] else Fate.UNSUPPORTED
+        return fate, f"it is always {_FIXED[name]}"
     if reason := _find(_FEATURES, name):
         return (Fate.NOT_NEEDED, "it is switched off") if _is_off(name, value) else (Fate.UNSUPPORTED, reason)
     if reason := _find(_NOT_NEEDED, name):

@@ -28,19 +28,19 @@ def carry_sampling(draft: Draft) -> None:
     draft.copy("data.samples_per_prompt", "rollout.n")
     draft.copy("data.max_new_tokens", "data.max_response_length")
     draft.copy("data.temperature", "rollout.temperature", always=False)
-    _carry_truncation(draft, "data.", "rollout")
+    _carry_narrowing(draft, "data.", "rollout")
     draft.copy("data.val_samples_per_prompt", f"{val}.n", always=False)
     temperature = 0.0 if keys[f"{val}.do_sample"] is False else keys[f"{val}.temperature"]
     if keys.under(val):
         draft.put("data.val_temperature", temperature, f"{val}.temperature", f"{val}.do_sample")
     if temperature:
-        _carry_truncation(draft, "data.val_", val)
+        _carry_narrowing(draft, "data.val_", val)
     draft.report(Fate.NOT_NEEDED, "validation is greedy", f"{val}.top_p", f"{val}.top_k")
 
     enable, rounds = "algorithm.filter_groups.enable", "algorithm.filter_groups.max_num_gen_batches"
     if keys[enable]:
         extra = keys[rounds] - 1 if keys[rounds] > 0 else _UNBOUNDED_ROUNDS
-        draft.put("data.resample_flat_groups", extra, enable, rounds, unit="rounds after the first")
+        draft.put("data.resample_flat_groups", extra, enable, rounds, remark="rounds after the first")
         if keys[rounds] <= 0:
             draft.report(Fate.CHANGED, f"an iteration samples at most {extra} more rounds, not without end", enable)
     draft.report(Fate.NOT_NEEDED, "no groups are filtered", enable, rounds)
@@ -80,11 +80,11 @@ def _carry_main_reward(draft: Draft) -> str:
         draft.put(f"{_REWARDS}.ClassifierReward.model", keys[model[1]], *model[:2])
         draft.copy(f"{_REWARDS}.ClassifierReward.trust_remote_code", model[2])
         return "classifier"
-    draft.put(f"{_REWARDS}.BySourceReward.sources", _STRICT_GSM8K, unit="as in verl, only #### marks an answer")
+    draft.put(f"{_REWARDS}.BySourceReward.sources", _STRICT_GSM8K, remark="as in verl, only #### marks an answer")
     return "by_source"
 
 
-def _carry_truncation(draft: Draft, option: str, section: str) -> None:
+def _carry_narrowing(draft: Draft, option: str, section: str) -> None:
     draft.copy(f"{option}top_p", f"{section}.top_p", always=False)
     if (top_k := f"{section}.top_k") in draft.keys.given:
         draft.put(f"{option}top_k", draft.keys[top_k] if draft.keys[top_k] > 0 else None, top_k)

@@ -52,15 +52,15 @@ def carry_devices(draft: Draft) -> None:
     else:
         draft.report(Fate.CHANGED, f"FSDP2 trains in place of {keys['actor.strategy']}", "actor.strategy")
 
-    gpus = (keys["trainer.n_gpus_per_node"] or 8) * (keys["trainer.nnodes"] or 1)
-    layout = {
-        "tensor_parallel_size": "actor.megatron.tensor_model_parallel_size",
-        "sequence_parallel_size": "actor.ulysses_sequence_parallel_size",
-        "shard_size": "actor.fsdp_config.fsdp_size",
-        "cpu_offload": "actor.fsdp_config.offload_policy",
-    }
-    for option, key in layout.items():
-        if {"shard_size": 0 < keys[key] < gpus, "cpu_offload": keys[key]}.get(option, keys[key] > 1):
+    tensor, sequence = "actor.megatron.tensor_model_parallel_size", "actor.ulysses_sequence_parallel_size"
+    shard, offload = "actor.fsdp_config.fsdp_size", "actor.fsdp_config.offload_policy"
+    for option, key, is_wanted in (
+        ("tensor_parallel_size", tensor, keys[tensor] > 1),
+        ("sequence_parallel_size", sequence, keys[sequence] > 1),
+        ("shard_size", shard, 0 < keys[shard] < keys.gpus),
+        ("cpu_offload", offload, keys[offload]),
+    ):
+        if is_wanted:
             draft.copy(f"{_STRATEGY}.{option}", key)
         draft.report(Fate.NOT_NEEDED, f"that is the default of the strategy's {option}", key)
 
@@ -71,10 +71,13 @@ def carry_schedule(draft: Draft) -> None:
     draft.copy("trainer.max_epochs", "trainer.total_epochs")
     draft.copy("trainer.max_steps", "trainer.total_training_steps")
     for option, key in (("trainer.val_check_interval", "trainer.test_freq"), ("checkpoint_every", "trainer.save_freq")):
-        if keys[key] is not None:
-            draft.put(option, keys[key] if keys[key] > 0 else NEVER, key, unit="only at the end" * (keys[key] <= 0))
+        if keys[key] is not None and keys[key] <= 0:
+            draft.put(option, NEVER, key, remark="only at the end")
+        else:
+            draft.copy(option, key)
     if (first := "trainer.val_before_train") in keys.given:
-        draft.put("trainer.num_sanity_val_steps", -1 if keys[first] else 0, first, unit="all of it" * keys[first])
+        batches, remark = (-1, "all of it") if keys[first] else (0, "")
+        draft.put("trainer.num_sanity_val_steps", batches, first, remark=remark)
     draft.copy("keep_checkpoints", "trainer.max_actor_ckpt_to_keep")
 
 

@@ -76,8 +76,10 @@ class CodeReward(Reward):
         if not self.sandbox.is_isolated:
             warn("With unsafe_no_isolation, the model's code can read and change your files, and use the network.")
         if problem := self._why_unusable():
-            advice = " Inside a container that you can afford to lose, unsafe_no_isolation: true does without it."
-            raise UsageError(f"The code reward has no sandbox: {problem}.{advice * self.sandbox.is_isolated}")
+            message = f"The code reward has no sandbox: {problem}."
+            if self.sandbox.is_isolated:
+                message += " Inside a container that you can afford to lose, unsafe_no_isolation: true does without it."
+            raise UsageError(message)
         self._is_probed = True
 
     def _why_unusable(self) -> str | None:
@@ -98,12 +100,15 @@ class CodeReward(Reward):
             verdict = self._run(code, case)
             if verdict.score is None:
                 return verdict
-            passed += verdict is _PASS
-            if verdict is not _PASS:
-                first_failure = first_failure or replace(verdict, detail=f"test {number}: {verdict.detail}")
-                if not self.partial_credit or verdict.outcome in ("timeout", "unparsed"):
-                    break
-        return replace(first_failure, score=passed / len(cases) * self.partial_credit) if first_failure else _PASS
+            if verdict is _PASS:
+                passed += 1
+                continue
+            first_failure = first_failure or replace(verdict, detail=f"test {number}: {verdict.detail}")
+            if not self.partial_credit or verdict.outcome in ("timeout", "unparsed"):
+                break
+        if first_failure is None:
+            return _PASS
+        return replace(first_failure, score=passed / len(cases) if self.partial_credit else 0.0)
 
     def _run(self, code: str, case: Case) -> Verdict:
         """Neither the expected output nor the tests enter the process that runs the code."""
@@ -116,16 +121,16 @@ class CodeReward(Reward):
             guests = self.sandbox.run([examiner, {"role": "solution", "source": code, "line": solution_end}])
             is_right = guests[0].output.endswith(PASSED)
         first = guests[0]
-        return _PASS if is_right and not first.broke and first.process.returncode == 0 else self._failure(guests)
+        return _PASS if is_right and not first.broken_limit and first.process.returncode == 0 else self._failure(guests)
 
     def _failure(self, guests: list[Guest]) -> Verdict:
         first, solution = guests[0], guests[-1]
-        if first.broke not in ("", "time"):
-            return Verdict(0.0, "crashed", f"it went over the limit on {first.broke}")
+        if first.broken_limit not in ("", "time"):
+            return Verdict(0.0, "crashed", f"it went over the limit on {first.broken_limit}")
         if not first.has_started or (not solution.has_started and solution.last_error):
             cause = first.last_error or solution.last_error or "the machine is too busy for the timeout"
             return Verdict(None, "crashed", f"the sandbox did not start: {cause}")
-        if first.broke:
+        if first.broken_limit:
             return Verdict(0.0, "timeout", f"it took over {self.sandbox.seconds:g} s")
         if first.process.returncode == 0:
             return Verdict(0.0, "wrong", f"it printed {first.output.decode(errors='replace')!r:.100}")

@@ -35,7 +35,7 @@ class Guest:
 
     process: subprocess.Popen[bytes]
     written: dict[Any, bytearray] = field(default_factory=dict)  # by pipe
-    broke: str = ""  # the limit that ended it: time, output or threads
+    broken_limit: str = ""  # time, output or threads, if one of these ended it
 
     @property
     def has_started(self) -> bool:
@@ -100,7 +100,7 @@ class Sandbox:
             for guest in guests:
                 for pipe in guest.written:
                     pipes.register(pipe, selectors.EVENT_READ, guest)
-            while not first.broke:
+            while not first.broken_limit:
                 has_ended = first.process.poll() is not None
                 is_talking = any(key.data is first for key in pipes.get_map().values())
                 events = pipes.select(0 if has_ended else _LOOK_SECONDS if is_talking else 0.001)
@@ -112,13 +112,13 @@ class Sandbox:
                     if not piece:
                         pipes.unregister(key.fileobj)
                     elif sum(map(len, key.data.written.values())) > self.output_bytes + len(READY):
-                        first.broke = "output"
+                        first.broken_limit = "output"
                 if not has_ended and time.monotonic() > start + self.seconds:
-                    first.broke = "time"
+                    first.broken_limit = "time"
                 elif time.monotonic() > next_count:
                     next_count = time.monotonic() + _LOOK_SECONDS
                     if max(_threads(guest.process.pid) for guest in guests) > _MAX_THREADS:
-                        first.broke = "threads"
+                        first.broken_limit = "threads"
 
 
 def _kill(process: subprocess.Popen[bytes]) -> None:

@@ -1,8 +1,10 @@
-"""Finds the final answer in a response."""
+"""What the graders share: the final answer in a response, and those that a ground truth accepts."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 from lit_rlhf.rewards.base import Verdict
 
@@ -32,6 +34,13 @@ class Box:
     start: int
     end: int
     content: str | None  # None if it never closes
+
+
+def accepted(truth: Any) -> list[str]:
+    """The answers that count as right. verl's search tasks list theirs under `target`."""
+    if isinstance(truth, Mapping) and "target" in truth:
+        truth = truth["target"]
+    return [str(each) for each in (truth if isinstance(truth, list | tuple) else [truth])]
 
 
 def graded(answer: str | None, is_right: bool) -> Verdict:

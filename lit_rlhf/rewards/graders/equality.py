@@ -29,8 +29,10 @@ def plainly_same(truth: str, answer: str) -> bool | None:
     expected, given = _number(truth), _number(answer)
     if expected is None or given is None:
         return None
-    # A decimal may be a fraction, rounded.
-    return True if expected == given else None if ("." in truth) != ("." in answer) else False
+    if expected == given:
+        return True
+    may_be_rounded = ("." in truth) != ("." in answer)
+    return None if may_be_rounded else False
 
 
 def same(truth: str, answer: str) -> bool:
@@ -83,9 +85,8 @@ def _lists(truth: str, answer: str) -> bool | None:
     if len(expected) == 1 < len(given) and not given_brackets and all(same(truth, each) for each in given):
         return True  # "1/2 or 0.5"
     if len(expected) != len(given):
-        return (
-            None if _ASSIGNMENT.fullmatch(truth) or _ASSIGNMENT.fullmatch(answer) or _is_range(truth, answer) else False
-        )
+        may_be_no_list = _ASSIGNMENT.fullmatch(truth) or _ASSIGNMENT.fullmatch(answer) or _is_range(truth, answer)
+        return None if may_be_no_list else False
     brackets = {expected_brackets, given_brackets}
     if brackets <= {"", "{}"} or len(expected) == 1:
         return _pair_off(expected, given)

@@ -8,10 +8,9 @@ from typing import TYPE_CHECKING
 
 from lit_rlhf.errors import UsageError, require_positive, warn
 from lit_rlhf.rewards.base import Reward, Verdict, after_reasoning, require_ground_truth
-from lit_rlhf.rewards.graders.answers import LONGEST_ANSWER, final_readings, graded, last_boxed
+from lit_rlhf.rewards.graders.answers import LONGEST_ANSWER, accepted, final_readings, graded, last_boxed
 from lit_rlhf.rewards.graders.equality import plainly_same, same
 from lit_rlhf.rewards.graders.latex import tidy
-from lit_rlhf.rewards.graders.text import accepted
 from lit_rlhf.rewards.workers.pool import Workers, own_cores
 from lit_rlhf.rewards.workers.serving import Failure
 
@@ -78,7 +77,9 @@ def _written_truths(prompt: Prompt) -> list[str]:
 
 def _glance(question: Question) -> bool | None:
     results = {plainly_same(truth, answer) for truth in question[0] for answer in question[1]}
-    return True if True in results else None if None in results else False
+    if True in results:
+        return True
+    return None if None in results else False
 
 
 def _settle(question: Question) -> bool:

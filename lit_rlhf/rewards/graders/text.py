@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import re
 import unicodedata
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from lit_rlhf.errors import UsageError, require_positive
 from lit_rlhf.rewards.base import Reward, Verdict, after_reasoning, require_ground_truth
-from lit_rlhf.rewards.graders.answers import graded, marked_answer
+from lit_rlhf.rewards.graders.answers import accepted, graded, marked_answer
 from lit_rlhf.rewards.workers.pool import Workers
 from lit_rlhf.rewards.workers.serving import Failure
 
@@ -90,8 +90,9 @@ class RegexReward(Reward):
         self._workers = Workers(self._search, size=2)  # a pattern can backtrack for ever
 
     def check(self, prompts: Sequence[Prompt]) -> None:
-        for prompt in prompts if self._compares else ():
-            require_ground_truth(prompt, self)
+        if self._compares:
+            for prompt in prompts:
+                require_ground_truth(prompt, self)
         self._workers.open()
 
     def close(self) -> None:
@@ -110,13 +111,6 @@ class RegexReward(Reward):
             return Verdict(0.0, found.outcome, found.cause)
         truths = map(_loose, accepted(sample.prompt.ground_truth))
         return graded(found, not self._compares or _loose(found or "") in truths)
-
-
-def accepted(truth: Any) -> list[str]:
-    """The answers that count as right. verl's search tasks list theirs under `target`."""
-    if isinstance(truth, Mapping) and "target" in truth:
-        truth = truth["target"]
-    return [str(each) for each in (truth if isinstance(truth, list | tuple) else [truth])]
 
 
 def _loose(text: str) -> str:

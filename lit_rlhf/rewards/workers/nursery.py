@@ -108,7 +108,8 @@ def _tend(
                 break
             if request == "spawn":
                 if prepare:
-                    prepare = prepare()
+                    prepare()
+                    prepare = None
                 workers.add(_spawn(control, work))
             else:
                 workers.remove(request)

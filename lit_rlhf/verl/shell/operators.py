@@ -66,7 +66,9 @@ def holds(terms: list[str], globs: bool) -> bool | None:
         for at in range(1, len(terms) - 1):
             if terms[at] in joiners and terms[:at].count("(") == terms[:at].count(")"):
                 sides = [holds(terms[:at], globs), holds(terms[at + 1 :], globs)]
-                return decisive if decisive in sides else None if None in sides else not decisive
+                if decisive in sides:
+                    return decisive
+                return None if None in sides else not decisive
     match terms:
         case ["!", _, *_]:
             result = holds(terms[1:], globs)

@@ -108,7 +108,8 @@ class Variables:
             case _:
                 elements = self._edited(elements, parameter, is_list=selector in ("@", "*"))
         for at, element in enumerate([" ".join(elements)] if selector == "*" else elements):
-            yield from [None] * (at > 0)
+            if at:
+                yield None
             yield element, parameter.quoted
 
     def _elements(self, parameter: Parameter, selector: str) -> list[str]:
@@ -130,7 +131,8 @@ class Variables:
         if operator == ":" and (bounds := re.fullmatch(r" *(-?\d{1,9})(?::(\d{1,9}))?", self.text(parameter.operand))):
             start, count = int(bounds[1]), int(bounds[2]) if bounds[2] else None
             if is_list:
-                return [*self.values["0"] * (parameter.name in "@*"), *elements][start:][:count]
+                script = self.values["0"] if parameter.name in ("@", "*") else []  # arguments count from 1
+                return [*script, *elements][start:][:count]
             return [text if unknown_parts(text) else text[start:][:count] for text in elements]
         pattern, replacement = self.pattern(parameter.operand), self.text(parameter.replacement)
         if operator == "//" and sum(text.count(pattern) for text in elements) * len(replacement) > self._room:
@@ -143,7 +145,8 @@ class Variables:
 
 def _split(text: str) -> Pieces:
     for at, field in enumerate(re.split(r"[ \t\n]+", text)):
-        yield from [None] * (at > 0)
+        if at:
+            yield None
         yield field, False
 
 

@@ -35,13 +35,11 @@ def _sample(origin: str, row: dict[str, Any]) -> SimpleNamespace:
 
     if spelt.keys().isdisjoint(_RESPONSE_COLUMNS):
         raise UsageError(f"{origin} has no column 'response'.{suggest('response', row)}")
-    response, content = take(_RESPONSE_COLUMNS), take(PROMPT_COLUMNS) or ""
+    response, content = take(_RESPONSE_COLUMNS), _content(origin, take(PROMPT_COLUMNS) or "")
     if isinstance(response, list) and response and isinstance(response[-1], dict):  # messages, as in TRL
         response = response[-1].get("content")
     if not isinstance(response, str | int | float):
         raise UsageError(f"{origin}: the response must be text, not {response!r:.40}.")
-    if not (isinstance(content, str) or (isinstance(content, list) and all(map(_is_message, content)))):
-        raise UsageError(f"{origin}: the prompt must be text or a list of messages, not {content!r:.40}.")
     truth = usual_ground_truth(origin, row)
     prompt = SimpleNamespace(content=content, ground_truth=truth, columns=row, origin=origin, ids=())
     truncated = str(row.get("truncated")).lower() in ("true", "1")  # a CSV file's cells are text
@@ -50,5 +48,10 @@ def _sample(origin: str, row: dict[str, Any]) -> SimpleNamespace:
     )
 
 
-def _is_message(message: Any) -> bool:
-    return isinstance(message, dict) and {"role", "content"} <= message.keys()
+def _content(origin: str, prompt: Any) -> str | list[dict[str, Any]]:
+    """Less strict than a run is, since most rewards never read it."""
+    if isinstance(prompt, str | int | float):
+        return str(prompt)
+    if isinstance(prompt, list) and all(isinstance(message, dict) and "role" in message for message in prompt):
+        return [message | {"content": message.get("content") or ""} for message in prompt]
+    raise UsageError(f"{origin}: the prompt must be text or a list of messages, not {prompt!r:.40}.")

@@ -47,7 +47,8 @@ def grade():
         ),
         (f"from solution import *\nif __name__ == '__main__':\n    {ADD_TEST}", {}),
         (f"class TestIt:\n    async def test_it(self):\n        {ADD_TEST}", {}),
-        (None, {"test_list": str([ADD_TEST, "assert add(1, 1) == 2"])}),  # as pandas writes a list to CSV
+        # As pandas writes lists to CSV.
+        (None, {"test_list": str([ADD_TEST, "assert add(1, 1) == sqrt(4)"]), "test_imports": "['from math import *']"}),
         (json.dumps({"fn_name": "add", "inputs": [[2, 3]], "outputs": [[5]]}), {}),
     ],
 )

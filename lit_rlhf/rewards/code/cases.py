@@ -94,7 +94,7 @@ def _cases(tests: Any, columns: Mapping[str, Any]) -> list[Case]:
 
 
 def _unit_test(source: str, columns: Mapping[str, Any]) -> UnitTest:
-    setup = [line for name in _SETUP_COLUMNS for line in _as_list(columns.get(name))]
+    setup = [line for name in _SETUP_COLUMNS for line in _as_list(_unpacked(columns.get(name)))]
     source, entry_point = "\n".join([*setup, textwrap.dedent(source)]), columns.get("entry_point") or None
     nodes = list(ast.walk(ast.parse(source, "tests")))
     if not any(isinstance(node, ast.Assert | ast.Raise) for node in nodes) and not re.search("assert|raises", source):

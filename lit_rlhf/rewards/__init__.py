@@ -16,7 +16,7 @@ from lit_rlhf.rewards.length import LengthPenalty, OverlongPenalty
 
 if TYPE_CHECKING:
     from lit_rlhf.rewards.classifier import ClassifierReward
-    from lit_rlhf.rewards.mix import RewardMix
+    from lit_rlhf.rewards.mix import RewardMix as RewardMix  # the DataModule's, and no public name
 
 __all__ = [
     "BySourceReward",
@@ -31,7 +31,6 @@ __all__ = [
     "OverlongPenalty",
     "RegexReward",
     "Reward",
-    "RewardMix",
     "Verdict",
 ]
 

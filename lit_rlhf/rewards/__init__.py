@@ -16,7 +16,7 @@ from lit_rlhf.rewards.length import LengthPenalty, OverlongPenalty
 
 if TYPE_CHECKING:
     from lit_rlhf.rewards.classifier import ClassifierReward
-    from lit_rlhf.rewards.mix import RewardMix
+    from lit_rlhf.rewards.mix import RewardMix as RewardMix  # the DataModule's, and no public name
 
 __all__ = [
     "BySourceReward",
@@ -31,7 +31,6 @@ __all__ = [
     "OverlongPenalty",
     "RegexReward",
     "Reward",
-    "RewardMix",
     "Verdict",
 ]
 
@@ -50,6 +49,11 @@ SHORT_NAMES = {
 }
 # These need torch, which `lit-rlhf score` does without.
 _HOMES = {"ClassifierReward": "classifier", "RewardMix": "mix"}
+
+
+def class_name_for(name: str) -> str:
+    """The class that a short name stands for, however it is spelt. Any other name is given back."""
+    return SHORT_NAMES.get(name.lower().replace("-", "_"), name)
 
 
 def unknown_reward(name: str) -> UsageError:

@@ -6,9 +6,9 @@ from lit_rlhf.algorithms.kl_control import DampedRule, VerlRule
 from lit_rlhf.callbacks.base import CoefficientCallback, Verdict
 from lit_rlhf.conditions import Reading, When
 from lit_rlhf.conditions.base import Window
+from lit_rlhf.conditions.metric_names import RESPONSES
 from lit_rlhf.errors import require_between, require_choice, require_positive
 
-RESPONSES = "response/count"
 REPORTED_MOVE = 4.0  # steering is an event each time that it has moved the coefficient by this factor
 
 

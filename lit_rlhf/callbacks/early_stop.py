@@ -8,9 +8,9 @@ from lit_rlhf.callbacks.seams.host import require_open_strategy
 from lit_rlhf.callbacks.seams.snapshots import SnapshotStore
 from lit_rlhf.conditions import Above, Below, Collapse, Condition, Reading, When
 from lit_rlhf.conditions.base import mean
+from lit_rlhf.conditions.metric_names import SCORE, VALIDATION
 from lit_rlhf.errors import require_choice
 
-TRAINING_SCORE, VALIDATION_SCORE = "reward/score", "val/score"
 TRAINING_SMOOTH = 3  # one batch's score is mostly luck
 
 
@@ -40,9 +40,9 @@ class EarlyStop(StabilityCallback):
     ) -> None:
         super().__init__(when, **options)
         require_choice("mode", mode, ("max", "min"))
-        validates = any(condition.metric == VALIDATION_SCORE for condition in self.conditions)
+        validates = any(condition.metric == VALIDATION for condition in self.conditions)
         self.is_auto, self.sign = best == "auto", 1 if mode == "max" else -1
-        self.best = (VALIDATION_SCORE if validates else TRAINING_SCORE) if self.is_auto else best
+        self.best = (VALIDATION if validates else SCORE) if self.is_auto else best
         self.snapshots = HealthySnapshots(SnapshotStore(self.name, with_optimizer=False, storage=storage), calm)
         self.recent: list[float] = []
         # It never ends the run, but a hacked policy has the top score and must not pass for the best.
@@ -59,7 +59,7 @@ class EarlyStop(StabilityCallback):
 
     def attach(self, trainer: Any, module: Any) -> None:
         # A host that does no RL logs no reward/score, and would pay for its copies in vain.
-        is_guess = self.is_auto and self.best == TRAINING_SCORE and not hasattr(module, "objective")
+        is_guess = self.is_auto and self.best == SCORE and not hasattr(module, "objective")
         self._restores = self.best is not None and not is_guess
         self._stopped = self._restored = False
         if self._restores:
@@ -114,7 +114,7 @@ class EarlyStop(StabilityCallback):
         value = reading.values.get(self.best or "", math.nan)
         if not math.isfinite(value):
             return
-        self.recent = [*self.recent, self.sign * value][-TRAINING_SMOOTH if self.best == TRAINING_SCORE else -1 :]
+        self.recent = [*self.recent, self.sign * value][-TRAINING_SMOOTH if self.best == SCORE else -1 :]
         score, newest = mean(self.recent), self.snapshots.newest
         has_room = len(self.snapshots.on_probation) < self.snapshots.calm
         if reading.step == newest.step:
@@ -130,5 +130,5 @@ class EarlyStop(StabilityCallback):
         return all(self._is_goal(condition) for condition in self.conditions if condition.breaches)
 
     def _is_goal(self, condition: Condition) -> bool:
-        is_score = condition.metric in (self.best, TRAINING_SCORE, VALIDATION_SCORE)
+        is_score = condition.metric in (self.best, SCORE, VALIDATION)
         return is_score and isinstance(condition, Above if self.sign > 0 else Below)

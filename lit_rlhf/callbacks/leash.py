@@ -9,10 +9,9 @@ from lit_rlhf.algorithms.losses import Tokens
 from lit_rlhf.callbacks.base import CoefficientCallback, Verdict
 from lit_rlhf.callbacks.seams.host import objective_of
 from lit_rlhf.conditions import Reading, When, parse_conditions
-from lit_rlhf.conditions.collapse import ENTROPY, KL, LENGTH
+from lit_rlhf.conditions.metric_names import ADVANTAGE_STD, ENTROPY, KL, KL_WEIGHT, LENGTH
 from lit_rlhf.errors import UsageError, require_between, require_positive, warn
 
-WEIGHT, SPREAD = "kl/weight", "actor/advantage_std"
 SHORTEST = 0.2  # of the full length
 LEAST_ENTROPY = 0.2  # nats; a model that starts surer than this must still have room to learn
 
@@ -60,7 +59,7 @@ class Leash(CoefficientCallback):
         self.needs_coefficient = self.coefficient.attribute != "kl_coef"
 
     def watched_metrics(self) -> list[str]:
-        return [*super().watched_metrics(), KL, ENTROPY, LENGTH, WEIGHT, SPREAD]
+        return [*super().watched_metrics(), KL, ENTROPY, LENGTH, KL_WEIGHT, ADVANTAGE_STD]
 
     def attach(self, trainer: Any, module: Any) -> None:
         super().attach(trainer, module)
@@ -77,7 +76,7 @@ class Leash(CoefficientCallback):
             return None
         self.first_entropy = self.first_entropy or max(known.get(ENTROPY, 1.0), LEAST_ENTROPY)
         self.rule.take_in(known[KL], known.get(LENGTH, 1.0))
-        self.spread = known.get(SPREAD) or self.spread  # a batch with no signal says nothing of the next
+        self.spread = known.get(ADVANTAGE_STD) or self.spread  # a batch with no signal says nothing of the next
         cause, worsened, self.cause, self.worsened = self.cause, self.worsened, "", ""
         if self.length is None and not cause:
             return None
@@ -85,7 +84,7 @@ class Leash(CoefficientCallback):
         before = self.length
         self.length = min(max((before or 1.0) * (self.shorten if worsened else self.ease), SHORTEST), 1.0)
         allowed = self.length * self.drift * self.first_entropy
-        self.coef = max(self.rule.weight(allowed) - known.get(WEIGHT, 0.0), 0.0) * self.spread
+        self.coef = max(self.rule.weight(allowed) - known.get(KL_WEIGHT, 0.0), 0.0) * self.spread
         if before is None:
             remedy = f"keep {KL} near {allowed:.2g} or below"
             remedy += f", with {self.coefficient.attribute} at {self.kl_floor:g} or more" * (self.kl_floor > 0)

@@ -5,9 +5,9 @@ from lit_rlhf.callbacks.base import StabilityCallback, Verdict
 from lit_rlhf.callbacks.seams.learning_rate import cut_learning_rate
 from lit_rlhf.conditions import Reading, When
 from lit_rlhf.conditions.base import mean
+from lit_rlhf.conditions.metric_names import STEP_KL
 from lit_rlhf.errors import require_between, require_positive
 
-STEP_KL = "kl/step"
 STANDSTILL = 1e-9
 
 

@@ -6,13 +6,12 @@ from statistics import median
 from typing import Any
 
 from lit_rlhf.conditions.base import Condition, Reading, Row, mean, noise
+from lit_rlhf.conditions.metric_names import DIVERSITY, ENTROPY, KL, LENGTH, LEVELS, RESPONSES, TRUTHS, VALIDATION
 from lit_rlhf.conditions.trends import MIN_HISTORY, NOISE_HISTORY, Drop
 from lit_rlhf.errors import require_between, require_positive
 
-KL, ENTROPY, LEVELS = "kl/ref", "actor/entropy", "reward/levels"
-DIVERSITY, LENGTH, VALIDATION = "response/distinct_2", "response/length", "val/score"
+SIGNS = (KL, ENTROPY, LEVELS, RESPONSES, TRUTHS, DIVERSITY, LENGTH)  # what it keeps of each step, beside the score
 SMOOTH = 3
-RESPONSES, TRUTHS = "response/count", "reward/ground_truths"
 SURPRISE = "the reference's loss on the responses"  # entropy plus KL
 GRADER_LEVELS = 4  # right or wrong, and perhaps well formed or not
 CREDIT_LEVELS = 16
@@ -61,7 +60,7 @@ class Collapse(Condition):
 
     @property
     def companions(self) -> tuple[str, ...]:
-        return (KL, ENTROPY, LEVELS, RESPONSES, TRUTHS, DIVERSITY, LENGTH, VALIDATION, *self.validation.companions)
+        return (*SIGNS, VALIDATION, *self.validation.companions)
 
     def blind_spot(self, logged: Collection[str]) -> str | None:
         if KL not in logged and ENTROPY not in logged:
@@ -70,7 +69,7 @@ class Collapse(Condition):
 
     def remember(self, reading: Reading) -> bool:
         self.validation.update(reading)
-        names = (self.metric, KL, ENTROPY, LEVELS, RESPONSES, TRUTHS, DIVERSITY, LENGTH)
+        names = (self.metric, *SIGNS)
         row = {name: reading.values[name] for name in names if math.isfinite(reading.values.get(name, math.nan))}
         if self.metric not in row:
             return False

@@ -45,6 +45,7 @@ class AdaptiveKL(CoefficientCallback):
         self,
         target: float = 0.1,
         monitor: str = "kl/ref",
+        *,
         rule: str = "damped",
         initial: float | None = None,
         min_coef: float = 1e-4,
@@ -95,8 +96,9 @@ class AdaptiveKL(CoefficientCallback):
             return None
         if stage == "warming":
             return _Reset("adjust", "the warm-up begins", f"set {attribute} to 0")
-        # A factor never leaves 0, so a warm-up must hand over a value.
-        initial = self.initial or ((self.coefficient.configured or self.min_coef) if before == "warming" else None)
+        initial = self.initial
+        if initial is None and before == "warming":  # a factor never leaves 0, so a warm-up must hand over a value
+            initial = self.coefficient.configured or self.min_coef
         if initial is None:
             return Verdict("adjust", "steering begins", f"hold {self.monitor} at {self.target:g} with {attribute}", 1.0)
         remedy = f"set {attribute} to {initial:g} and hold {self.monitor} at {self.target:g}"
@@ -123,6 +125,7 @@ class AdaptiveKL(CoefficientCallback):
         if isinstance(verdict, _Reset):
             self.coefficient.value = verdict.value
         else:
+            # One that starts below the floor is not lifted to it, unless it is 0.
             floor = min(self.min_coef, self.coefficient.value) or self.min_coef
             self.coefficient.value = self.coefficient.scaled(verdict.value, floor, self.max_coef)
 

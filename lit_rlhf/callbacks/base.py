@@ -22,13 +22,19 @@ except ModuleNotFoundError:
 BEFORE_TRAINING = -1.0
 
 
-def is_judge(callback: Callback) -> bool:
+def _is_judge(callback: Callback) -> bool:
     """Whether it keeps a history that a rollback trims. Checkpoint callbacks listen too, but must stay last."""
     return hasattr(callback, "on_rollback") and not isinstance(callback, Checkpoint)
 
 
 def _turn(callback: Callback) -> int:
     return callback.turn if isinstance(callback, StabilityCallback) else 0
+
+
+def _in_turn(callbacks: list[Callback]) -> list[Callback]:
+    """Sorted by `turn`, up to the last judge. Those behind it, such as checkpoints, see what all have done."""
+    end = 1 + max(at for at, callback in enumerate(callbacks) if _is_judge(callback))
+    return [*sorted(callbacks[:end], key=_turn), *callbacks[end:]]
 
 
 @dataclass(frozen=True)
@@ -60,7 +66,7 @@ class StabilityCallback(Callback):
         self.name, self.warn_only = name or type(self).__name__, warn_only
         if self.needs_when and not self.conditions:
             raise UsageError(f"{self.name} needs at least one condition in `when`.")
-        self._key = f"{self.name} at {id(self):x}"
+        self._key = f"{self.name} at {id(self):x}"  # until `setup`: a Trainer refuses two callbacks with one key
         self._progress, self._running = BEFORE_TRAINING, False
 
     # What a subclass may override.
@@ -132,9 +138,7 @@ class StabilityCallback(Callback):
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._start_afresh_for(trainer)
         if self.turn:
-            end = 1 + max(at for at, callback in enumerate(trainer.callbacks) if is_judge(callback))
-            judges = sorted(trainer.callbacks[:end], key=_turn)
-            trainer.callbacks = [*judges, *trainer.callbacks[end:]]
+            trainer.callbacks = _in_turn(trainer.callbacks)
         twins = [other for other in trainer.callbacks if type(other) is type(self) and other.name == self.name]
         self._key = f"{type(self).__name__}({self.name}, {twins.index(self)})"
         self._progress, self._running = BEFORE_TRAINING, False
@@ -221,7 +225,7 @@ class CoefficientCallback(StabilityCallback):
         attribute: The host's attribute.
     """
 
-    needs_coefficient = True
+    needs_coefficient = True  # if not, the host may lack the default attribute, but not one that the user named
 
     def __init__(self, when: When = None, *, attribute: str = "kl_coef", **options: Any) -> None:
         super().__init__(when, **options)
@@ -230,7 +234,8 @@ class CoefficientCallback(StabilityCallback):
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         # Before any callback attaches, so that all of them see the value that the user configured.
-        self.coefficient.bind(pl_module, self.name, self.needs_coefficient and not self.warn_only)
+        is_needed = self.needs_coefficient or self.coefficient.attribute != "kl_coef"
+        self.coefficient.bind(pl_module, self.name, required=is_needed and not self.warn_only)
 
     def attach(self, trainer: Any, module: Any) -> None:
         self.coefficient.resume()

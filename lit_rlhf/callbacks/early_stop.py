@@ -1,5 +1,5 @@
 import math
-from dataclasses import replace
+from dataclasses import dataclass
 from typing import Any
 
 from lit_rlhf.callbacks.base import StabilityCallback, Verdict
@@ -12,6 +12,11 @@ from lit_rlhf.conditions.metric_names import SCORE, VALIDATION
 from lit_rlhf.errors import require_choice
 
 TRAINING_SMOOTH = 3  # one batch's score is mostly luck
+
+
+@dataclass(frozen=True)
+class _Restore(Verdict):
+    """Ends the run with the best weights, where a plain verdict keeps the live ones."""
 
 
 class EarlyStop(StabilityCallback):
@@ -32,6 +37,7 @@ class EarlyStop(StabilityCallback):
     def __init__(
         self,
         when: When,
+        *,
         best: str | None = "auto",
         mode: str = "max",
         calm: int = 3,
@@ -53,9 +59,8 @@ class EarlyStop(StabilityCallback):
         return super().required_metrics() + ([self.best] if self.best and not self.is_auto else [])
 
     def watched_metrics(self) -> list[str]:
-        return super().watched_metrics() + (
-            [self.best, self.collapse.metric, *self.collapse.companions] if self.best else []
-        )
+        own = [self.best, self.collapse.metric, *self.collapse.companions] if self.best else []
+        return super().watched_metrics() + own
 
     def attach(self, trainer: Any, module: Any) -> None:
         # A host that does no RL logs no reward/score, and would pay for its copies in vain.
@@ -81,13 +86,13 @@ class EarlyStop(StabilityCallback):
         if verdict and self._restores and self._ranks() and not self._reached_goal():
             while self.snapshots.on_probation:  # any that are left met no harm
                 self.snapshots.promote()
-            verdict = replace(
-                verdict, remedy=f"end the run with the weights of step {self.snapshots.healthy.step}", value=1
+            verdict = _Restore(
+                "stop", verdict.cause, f"end the run with the weights of step {self.snapshots.healthy.step}"
             )
         self.carry_out(trainer, reading.step, verdict)
 
     def act(self, trainer: Any, module: Any, verdict: Verdict) -> None:
-        if verdict.value:
+        if isinstance(verdict, _Restore):
             self.snapshots.restore(trainer)
             self._restored = True
         trainer.should_stop = True
@@ -114,7 +119,8 @@ class EarlyStop(StabilityCallback):
         value = reading.values.get(self.best or "", math.nan)
         if not math.isfinite(value):
             return
-        self.recent = [*self.recent, self.sign * value][-TRAINING_SMOOTH if self.best == SCORE else -1 :]
+        smooth = TRAINING_SMOOTH if self.best == SCORE else 1
+        self.recent = [*self.recent, self.sign * value][-smooth:]
         score, newest = mean(self.recent), self.snapshots.newest
         has_room = len(self.snapshots.on_probation) < self.snapshots.calm
         if reading.step == newest.step:

@@ -32,6 +32,7 @@ class EntropyBonus(StabilityCallback):
         self,
         coef: float = 0.01,
         when: When = None,
+        *,
         duration: int | None = None,
         target: float | None = None,
         monitor: str = "actor/entropy",
@@ -52,7 +53,8 @@ class EntropyBonus(StabilityCallback):
         return self.base_coef * self.scale if self.fired_at is not None or not self.conditions else 0.0
 
     def required_metrics(self) -> list[str]:
-        return [self.monitor] * (self.target is not None) + super().required_metrics()
+        own = [] if self.target is None else [self.monitor]
+        return own + super().required_metrics()
 
     def attach(self, trainer: Any, module: Any) -> None:
         objective_of(module, self.name).add_term("entropy" if self.name == "EntropyBonus" else self.name, self._term)

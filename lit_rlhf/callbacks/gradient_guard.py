@@ -49,6 +49,7 @@ class GradientGuard(StabilityCallback):
     def __init__(
         self,
         spike_factor: float | None = 10.0,
+        *,
         spike_floor: float = 1.0,
         limit: float | None = None,
         on_spike: str = "clip",
@@ -61,7 +62,7 @@ class GradientGuard(StabilityCallback):
         require_positive(spike_factor=spike_factor, limit=limit, clip_to=clip_to)
         self.spike_factor, self.limit = spike_factor, limit or math.inf
         self.on_spike, self.clip_to, self.keep_clipping = on_spike, clip_to, keep_clipping
-        self.spikes = _Spikes(Spike("norm", spike_factor or 1.0, spike_floor, lookback=50))
+        self.spikes = _Spikes(Spike("norm", spike_factor or 1.0, floor=spike_floor, lookback=50))
         self.clipping: dict[int, float] = {}  # by optimizer, the norm that it is held to for good
 
     def decide(self, reading: Reading) -> Verdict | None:
@@ -78,7 +79,7 @@ class GradientGuard(StabilityCallback):
         if norm == 0 or (not math.isfinite(norm) and getattr(trainer.precision_plugin, "scaler", None)):
             return
         number = trainer.optimizers.index(optimizer)
-        label = "the gradient norm" + f" of optimizer {number}" * (len(trainer.optimizers) > 1)
+        label = f"the gradient norm of optimizer {number}" if len(trainer.optimizers) > 1 else "the gradient norm"
         self.carry_out(trainer, step, self._judge(number, label, norm, step))
 
     def act(self, trainer: Any, module: Any, verdict: Verdict) -> None:

@@ -33,11 +33,13 @@ class Leash(CoefficientCallback):
 
     kept = ("length", "first_entropy", "rule", "spread", "coef", "cause", "worsened")
     needs_when = True
+    needs_coefficient = False
 
     def __init__(
         self,
         when: When,
         shorten_when: When = None,
+        *,
         drift: float = 0.11,
         shorten: float = 0.85,
         ease: float = 1.1,
@@ -56,7 +58,6 @@ class Leash(CoefficientCallback):
         self.first_entropy: float | None = None
         self.rule, self.spread, self.coef = LeashRule(), 1.0, 0.0
         self.cause = self.worsened = ""  # they wait for a reading with a KL, which a validation's is not
-        self.needs_coefficient = self.coefficient.attribute != "kl_coef"
 
     def watched_metrics(self) -> list[str]:
         return [*super().watched_metrics(), KL, ENTROPY, LENGTH, KL_WEIGHT, ADVANTAGE_STD]
@@ -87,7 +88,8 @@ class Leash(CoefficientCallback):
         self.coef = max(self.rule.weight(allowed) - known.get(KL_WEIGHT, 0.0), 0.0) * self.spread
         if before is None:
             remedy = f"keep {KL} near {allowed:.2g} or below"
-            remedy += f", with {self.coefficient.attribute} at {self.kl_floor:g} or more" * (self.kl_floor > 0)
+            if self.kl_floor:
+                remedy += f", with {self.coefficient.attribute} at {self.kl_floor:g} or more"
             return Verdict("adjust", cause, remedy, self.kl_floor)
         if worsened and before == 1:
             return Verdict("adjust", worsened, f"allow less {KL} for as long as that lasts")
@@ -95,7 +97,7 @@ class Leash(CoefficientCallback):
 
     def act(self, trainer: Any, module: Any, verdict: Verdict) -> None:
         if self.coefficient.is_bound:
-            self.coefficient.value = max(self.coefficient.value, verdict.value)
+            self.coefficient.value = self.coefficient.scaled(floor=verdict.value)
 
     def on_rollback(self, trainer: Any, module: Any, step: int) -> None:
         super().on_rollback(trainer, module, step)

@@ -34,6 +34,7 @@ class LRBackoff(StabilityCallback):
         self,
         when: When,
         factor: float = 0.5,
+        *,
         floor: float = 0.01,
         recover_after: int | None = 20,
         aim: float | None = None,
@@ -51,10 +52,11 @@ class LRBackoff(StabilityCallback):
         self.step_kls: list[float] = []  # the last few
 
     def required_metrics(self) -> list[str]:
-        return [STEP_KL] * bool(self.aim or self.recover_below) + super().required_metrics()
+        own = [STEP_KL] if self.aim or self.recover_below else []
+        return own + super().required_metrics()
 
     def attach(self, trainer: Any, module: Any) -> None:
-        cut_learning_rate(trainer.optimizers[: 1 if self.policy_only else None], lambda: self.scale)
+        cut_learning_rate(trainer, lambda: self.scale, self.policy_only)
 
     def decide(self, reading: Reading) -> Verdict | None:
         cause = self.fired(reading)

@@ -36,11 +36,13 @@ class Rollback(CoefficientCallback):
 
     kept = ("snapshots", "used", "lr_scale", "proposed_at", "proposed_epoch")
     needs_when = needs_tensors = True
+    needs_coefficient = False
     turn = 2  # last, so that the others judge the weights that their metrics came from
 
     def __init__(
         self,
         when: When,
+        *,
         retries: int = 3,
         lr_factor: float = 0.5,
         kl_factor: float = 2.0,
@@ -61,14 +63,13 @@ class Rollback(CoefficientCallback):
         self.retries, self.lr_factor, self.kl_factor, self.kl_floor = retries, lr_factor, kl_factor, kl_floor
         self.every_steps, self.every_epochs, self.policy_only = every_steps, every_epochs, policy_only
         self.snapshots = HealthySnapshots(SnapshotStore(self.name, not weights_only, storage), calm)
-        self.needs_coefficient = self.coefficient.attribute != "kl_coef"
         self.used, self.lr_scale = 0, 1.0
         self.proposed_at = self.proposed_epoch = 0
         self._stopped = False
 
     def attach(self, trainer: Any, module: Any) -> None:
         super().attach(trainer, module)
-        cut_learning_rate(trainer.optimizers[: 1 if self.policy_only else None], lambda: self.lr_scale)
+        cut_learning_rate(trainer, lambda: self.lr_scale, self.policy_only)
         self.snapshots.open(trainer, count=2)
         self._stopped, self._proposed_time = False, time.perf_counter()
 

@@ -18,7 +18,7 @@ class ScaleKL(CoefficientCallback):
     needs_when = True
 
     def __init__(
-        self, when: When, factor: float = 2.0, floor: float = 0.0, ceiling: float = 10.0, **options: Any
+        self, when: When, factor: float = 2.0, *, floor: float = 0.0, ceiling: float = 10.0, **options: Any
     ) -> None:
         super().__init__(when, **options)
         require_positive(factor=factor, ceiling=ceiling)
@@ -27,8 +27,10 @@ class ScaleKL(CoefficientCallback):
 
     def decide(self, reading: Reading) -> Verdict | None:
         cause = self.fired(reading)
+        if cause is None:
+            return None
         remedy = f"multiply {self.coefficient.attribute} by {self.factor:g}"
-        return Verdict("adjust", cause, remedy + f", to {self.floor:g} at least" * (self.floor > 0)) if cause else None
+        return Verdict("adjust", cause, f"{remedy}, to {self.floor:g} at least" if self.floor else remedy)
 
     def act(self, trainer: Any, module: Any, verdict: Verdict) -> None:
         self.coefficient.value = self.coefficient.scaled(self.factor, self.floor, self.ceiling)

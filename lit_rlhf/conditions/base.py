@@ -147,7 +147,6 @@ def noise(values: Sequence[float], ignore: int = 0) -> float:
 
     The `ignore` largest steps are left out.
     """
-    squares = sorted(((later - earlier) * (later - earlier) for earlier, later in pairwise(values)), reverse=True)[
-        ignore:
-    ]
+    steps = [later - earlier for earlier, later in pairwise(values)]
+    squares = sorted((step * step for step in steps), reverse=True)[ignore:]  # ** would raise on an overflow
     return math.sqrt(mean(squares) / 2) if squares else 0.0

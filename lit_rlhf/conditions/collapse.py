@@ -43,6 +43,7 @@ class Collapse(Condition):
     def __init__(
         self,
         metric: str = "reward/score",
+        *,
         drift: float = 0.5,
         diversity_loss: float = 0.1,
         length_factor: float = 2.0,

@@ -32,7 +32,7 @@ class Spike(Condition):
     """
 
     def __init__(
-        self, metric: str, factor: float = 5.0, floor: float = 0.0, lookback: int = 20, **options: Any
+        self, metric: str, factor: float = 5.0, *, floor: float = 0.0, lookback: int = 20, **options: Any
     ) -> None:
         super().__init__(metric, **options)
         require_between(1, factor=factor)
@@ -90,6 +90,7 @@ class Drop(_Score):
         self,
         metric: str,
         tolerance: float = 0.05,
+        *,
         sigmas: float = 3.0,
         smooth: int = 1,
         mode: str = "max",
@@ -165,7 +166,14 @@ class Plateau(_Score):
     means_harm = False
 
     def __init__(
-        self, metric: str, readings: int = 5, min_gain: float = 0.0, smooth: int = 1, mode: str = "max", **options: Any
+        self,
+        metric: str,
+        readings: int = 5,
+        *,
+        min_gain: float = 0.0,
+        smooth: int = 1,
+        mode: str = "max",
+        **options: Any,
     ) -> None:
         super().__init__(metric, mode, smooth, **options)
         require_positive(readings=readings)

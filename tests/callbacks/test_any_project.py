@@ -188,7 +188,7 @@ def test_a_schedule_hands_over_to_the_controller(tmp_path):
 
 def test_the_coefficient_survives_a_resume_unless_it_was_changed(tmp_path):
     def callbacks():
-        return [AdaptiveKL(1e-6, "kl", "verl", horizon=10, responses=1, attribute="beta")]
+        return [AdaptiveKL(1e-6, "kl", rule="verl", horizon=10, responses=1, attribute="beta")]
 
     fit_plain(tmp_path, plain_module(), callbacks(), max_steps=2).save_checkpoint(tmp_path / "two.ckpt")
     resumed, changed = plain_module(), plain_module()

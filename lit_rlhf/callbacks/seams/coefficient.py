@@ -1,5 +1,6 @@
 """A float attribute of the host, which several callbacks may move."""
 
+import math
 from collections.abc import Iterable
 from itertools import combinations
 from typing import Any
@@ -18,7 +19,7 @@ class Coefficient:
         self._saved: dict[str, Any] = {}
         self._host: Any = None
 
-    def bind(self, host: Any, owner: str, required: bool = True) -> None:
+    def bind(self, host: Any, owner: str, required: bool) -> None:
         if getattr(host, self.attribute, None) is not None:
             self._host = host
             self.configured = self.value
@@ -47,7 +48,7 @@ class Coefficient:
         else:
             setattr(self._host, self.attribute, value)
 
-    def scaled(self, factor: float, floor: float, ceiling: float) -> float:
+    def scaled(self, factor: float = 1.0, floor: float = 0.0, ceiling: float = math.inf) -> float:
         """max(value × factor, floor), but never pushed past the ceiling."""
         return min(max(self.value * factor, floor), max(ceiling, self.value))
 

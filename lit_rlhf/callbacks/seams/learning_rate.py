@@ -1,7 +1,7 @@
 """A cut in the learning rate that no scheduler can overwrite."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 from torch.optim import Optimizer
@@ -9,13 +9,13 @@ from torch.optim import Optimizer
 _CUTS = "_lit_rlhf_cuts"
 
 
-def cut_learning_rate(optimizers: Iterable[Optimizer], factor: Callable[[], float]) -> None:
-    """Multiply the rate by `factor()` for just as long as each step lasts.
+def cut_learning_rate(trainer: Any, factor: Callable[[], float], policy_only: bool) -> None:
+    """Multiply the rate by `factor()` for just as long as each step lasts. The policy's optimizer is the first.
 
     A scheduler, a checkpoint or the host's own code sees only the uncut rate, so the cut multiplies
     whatever they set, once.
     """
-    for optimizer in optimizers:
+    for optimizer in trainer.optimizers[:1] if policy_only else trainer.optimizers:
         if not hasattr(optimizer, _CUTS):
             setattr(optimizer, _CUTS, _Cuts(optimizer))
         getattr(optimizer, _CUTS).factors.append(factor)

@@ -1,7 +1,8 @@
 """Breaks modules on purpose and lists the breaks that no test notices: python -m benchmarks.mutations training.metrics
 
 A name is a module or a package inside lit_rlhf. The tests are collected once, and each mutant is a fork that changes
-its module in memory and stops at the first failure. Tests that build a model are left out.
+its module in memory, runs the tests that reach the changed line, and stops at the first failure. Tests that build a
+model are left out.
 """
 
 import argparse
@@ -15,11 +16,12 @@ import pkgutil
 import signal
 import sys
 import time
+import zlib
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, NoReturn
 
 import pytest
@@ -31,10 +33,10 @@ MATHS = [
 ]
 # A module's tests are those in its package's folder under tests/, and these.
 MORE_TESTS = {
-    "algorithms": ["tests/test_reference_values.py"],
+    "algorithms": ["tests/test_reference_values.py", "tests/callbacks/test_kl_control.py"],
     "training": ["tests/algorithms/test_advantages.py", "tests/sampling/test_shaping.py"],
 }
-SLOW_FIXTURES = {"tiny", "tmp_path_factory"}
+SLOW_FIXTURES = {"tiny"}
 
 OPERATORS: dict[type, list[type]] = {
     ast.Add: [ast.Sub],
@@ -68,9 +70,12 @@ class Mutant:
     old: Any
     new: ast.AST
     function: ast.FunctionDef | None  # the outermost one whose body holds it
+    statement: ast.stmt  # the innermost one
 
     def __str__(self) -> str:
-        return f"{self.old.lineno}: {ast.unparse(self.old)[:100]}  ->  {ast.unparse(self.new)[:100]}"
+        return (
+            f"{self.old.lineno}:{self.old.col_offset}: {ast.unparse(self.old)[:100]}  ->  {ast.unparse(self.new)[:100]}"
+        )
 
 
 def changed(node: ast.AST, **fields: Any) -> ast.AST:
@@ -110,17 +115,18 @@ def variants(node: ast.AST) -> Iterator[ast.AST]:
                 yield changed(node, func=ast.Attribute(owner, OTHER_NAME[name], ast.Load()))
 
 
-def mutants(parent: ast.AST, function: ast.FunctionDef | None = None) -> Iterator[Mutant]:
+def mutants(parent: ast.AST, function: ast.FunctionDef | None = None, outer: Any = None) -> Iterator[Mutant]:
     for field, value in ast.iter_fields(parent):
         if field in ("annotation", "returns", "decorator_list"):
             continue
         owner = function or (parent if isinstance(parent, ast.FunctionDef) and field == "body" else None)
         for node in value if isinstance(value, list) else [value]:
             if isinstance(node, ast.AST) and not isinstance(node, ast.Assert | ast.JoinedStr):
-                yield from (Mutant(parent, node, new, owner) for new in variants(node))
+                statement = node if isinstance(node, ast.stmt) else outer
+                yield from (Mutant(parent, node, new, owner, statement) for new in variants(node))
                 if field == "test" and not isinstance(node, ast.Compare | ast.UnaryOp):
-                    yield Mutant(parent, node, ast.UnaryOp(ast.Not(), node), owner)
-                yield from mutants(node, owner)
+                    yield Mutant(parent, node, ast.UnaryOp(ast.Not(), node), owner, statement)
+                yield from mutants(node, owner, statement)
 
 
 class Target:
@@ -132,6 +138,9 @@ class Target:
         self.functions = [
             f for f in gc.get_objects() if type(f) is FunctionType and f.__code__.co_filename == self.file
         ]
+
+    def label(self, mutant: Mutant) -> str:
+        return f"{Path(self.file).relative_to(ROOT / 'lit_rlhf')}:{mutant}"
 
     def apply(self, mutant: Mutant) -> None:
         for field, value in ast.iter_fields(mutant.parent):
@@ -199,10 +208,12 @@ def nested(code: CodeType) -> Iterator[CodeType]:
 class Mutating:
     """A pytest plugin that takes over the loop over the tests."""
 
-    def __init__(self, paths: dict[ModuleType, tuple[str, ...]], slow_fixtures: set[str]) -> None:
-        self.paths, self.slow_fixtures = paths, slow_fixtures
+    def __init__(
+        self, paths: dict[ModuleType, tuple[str, ...]], slow_fixtures: set[str], is_wanted: Callable[[str], bool]
+    ) -> None:
+        self.paths, self.slow_fixtures, self.is_wanted = paths, slow_fixtures, is_wanted
         self.seconds: dict[Any, float] = {}
-        self.callers: dict[tuple[str, str, int], set[Any]] = defaultdict(set)
+        self.reached: dict[str, dict[int, set[Any]]] = {str(module.__file__): defaultdict(set) for module in paths}
         self.is_fork = False
 
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
@@ -224,28 +235,44 @@ class Mutating:
             give_up(f"{item.nodeid} fails without a mutant: {call.excinfo.exconly()}")
 
     def trace(self, test: pytest.Item) -> None:
-        """Note which functions it calls, as it can notice a change in no other."""
-        codes, start = set(), time.process_time()
+        """Note which lines it runs, as it can notice a change in no other."""
+
+        def note(frame: FrameType, *_: Any) -> Any:
+            if (lines := self.reached.get(frame.f_code.co_filename)) is None:
+                return None
+            lines[frame.f_lineno].add(test)
+            return note
+
+        start = time.process_time()
         parameters = getattr(getattr(test, "callspec", None), "params", {})
         unused = copy.deepcopy(parameters)  # one with a state, such as a condition, must reach the forks fresh
-        sys.settrace(lambda frame, *_: codes.add(frame.f_code))
+        sys.settrace(note)
         test.ihook.pytest_runtest_protocol(item=test, nextitem=None)
         sys.settrace(None)
         parameters.update(unused)
         self.seconds[test] = time.process_time() - start
-        for code in codes:
-            self.callers[code.co_filename, code.co_name, code.co_firstlineno].add(test)
+
+    def tests_for(self, target: Target, mutant: Mutant | None) -> set[Any]:
+        """A constant or a default may matter on any line of its module, and anywhere if no test runs one."""
+        reached = self.reached[target.file]
+        if mutant and mutant.function:
+            lines = range(mutant.statement.lineno, mutant.statement.end_lineno + 1)
+            return {test for line in lines for test in reached.get(line, ())}
+        own = {test for test in self.seconds if test.nodeid.startswith(self.paths[target.module])}
+        return set().union(*reached.values()) or own
 
     def mutate(self, target: Target) -> None:
-        own = {test for test in self.seconds if test.nodeid.startswith(self.paths[target.module])}
-        if not self.survives(target, None, own):
+        made = [mutant for mutant in mutants(target.tree) if self.is_wanted(target.label(mutant))]
+        if any(not mutant.function for mutant in made) and not self.survives(
+            target, None, self.tests_for(target, None)
+        ):
             give_up(f"Its tests fail when {target.module.__name__} is only run again, so no verdict would count.")
-        made, left = list(mutants(target.tree)), 0
+        left = 0
         for mutant in made:
-            tests = self.callers[target.file, *place_of(mutant.function)] if mutant.function else own
+            tests = self.tests_for(target, mutant)
             if not tests or self.survives(target, mutant, tests):
                 left += 1
-                print(f"  {Path(target.file).name}:{mutant}{'' if tests else '  (no test calls it)'}", flush=True)
+                print(f"  {target.label(mutant)}{'' if tests else '  (no test runs it)'}", flush=True)
         print(f"{target.module.__name__}: {len(made)} mutants, {len(made) - left} killed, {left} survive", flush=True)
 
     def survives(self, target: Target, mutant: Mutant | None, tests: set[Any]) -> bool:
@@ -258,7 +285,8 @@ class Mutating:
                 target.run_again()
             else:
                 target.apply(mutant)
-            for test in sorted(tests, key=self.seconds.get):
+            namesake = f"test_{Path(target.file).name}"  # the likeliest to notice
+            for test in sorted(tests, key=lambda test: (test.path.name != namesake, self.seconds[test])):
                 test.ihook.pytest_runtest_protocol(item=test, nextitem=None)
             os._exit(0)
         finally:
@@ -281,12 +309,19 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=MATHS, help="by default, the maths of an update")
     parser.add_argument("--tests", nargs="+", help="run all tests in these files, slow ones too, and no others")
+    parser.add_argument("--sample", type=int, default=1, metavar="N", help="try about one mutant in N")
+    parser.add_argument("--again", type=Path, metavar="FILE", help="try only the survivors in this earlier output")
     arguments = parser.parse_args()
+    survivors = arguments.again and arguments.again.read_text(encoding="utf-8")
+
+    def is_wanted(label: str) -> bool:
+        return zlib.crc32(label.encode()) % arguments.sample == 0 and (survivors is None or label in survivors)
+
     os.chdir(ROOT)
     modules = [module for name in arguments.names for module in modules_in(name)]
     paths = {module: tuple(map(os.path.relpath, arguments.tests or tests_of(module))) for module in modules}
     quiet = ["-p", "no:terminal", "-p", "no:cacheprovider", "-o", "addopts=", "--capture=no", "--assert=plain"]
-    plugin = Mutating(paths, set() if arguments.tests else SLOW_FIXTURES)
+    plugin = Mutating(paths, set() if arguments.tests else SLOW_FIXTURES, is_wanted)
     return pytest.main([*sorted(set().union(*paths.values())), "--import-mode=importlib", *quiet], plugins=[plugin])
 
 

@@ -7,7 +7,7 @@ from lit_rlhf.callbacks.base import CoefficientCallback, Verdict
 from lit_rlhf.conditions import Reading, When
 from lit_rlhf.conditions.base import Window
 from lit_rlhf.conditions.metric_names import RESPONSES
-from lit_rlhf.errors import require_between, require_choice, require_positive
+from lit_rlhf.errors import UsageError, require_between, require_choice, require_positive
 
 REPORTED_MOVE = 4.0  # steering is an event each time that it has moved the coefficient by this factor
 
@@ -68,11 +68,14 @@ class AdaptiveKL(CoefficientCallback):
         require_positive(responses=responses, target_step=target_step, min_target=min_target)
         require_between(min_coef, max_coef=max_coef)
         require_between(0, damping=damping, warmup=warmup)
+        steers_from = round(start + warmup, 12)  # or 0.2 + 0.4 would lie past 0.6, and cost a step
+        if start < end <= steers_from:
+            raise UsageError(f"{self.name}'s warmup is a share of the run, below {end - start:g}; not {warmup}.")
         self.first_target, self.monitor, self.initial = target, monitor, initial
         self.min_coef, self.max_coef = min_coef, max_coef
         self.damped, self.verl = DampedRule(gain, damping), VerlRule(horizon) if rule == "verl" else None
         self.responses, self.target_step, self.min_target = responses, target_step, min_target or target / 4
-        self.owns, self.steers = Window(start, end), Window(start + warmup, end)
+        self.owns, self.steers = Window(start, end), Window(steers_from, end)
         self.stage = "waiting"
         self.lowered = 0  # times that the target was lowered
         self.unreported = 1.0  # the factor applied since the last event

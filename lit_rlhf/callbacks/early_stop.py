@@ -136,5 +136,7 @@ class EarlyStop(StabilityCallback):
         return all(self._is_goal(condition) for condition in self.conditions if condition.breaches)
 
     def _is_goal(self, condition: Condition) -> bool:
-        is_score = condition.metric in (self.best, SCORE, VALIDATION)
-        return is_score and isinstance(condition, Above if self.sign > 0 else Below)
+        if condition.metric not in (self.best, SCORE, VALIDATION) or not condition.is_finite:  # NaN counts as above
+            return False
+        lower_is_better = condition.metric == self.best and self.sign < 0
+        return isinstance(condition, Below if lower_is_better else Above)

@@ -5,7 +5,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from lit_rlhf.callbacks.base import StabilityCallback, Verdict
-from lit_rlhf.callbacks.seams.host import gradient_scale, veto
+from lit_rlhf.callbacks.seams.host import gradient_scale, loss_scaler, veto
 from lit_rlhf.conditions import Reading, Spike
 from lit_rlhf.errors import require_choice, require_positive
 from lit_rlhf.parallel.gradients import clip_gradients, gradient_norm
@@ -76,7 +76,7 @@ class GradientGuard(StabilityCallback):
         self._norm = gradient_norm(optimizer)
         norm, step = float(self._norm) / self._scale, trainer.global_step + 1
         # A loss scaler overflows on purpose now and then, and skips that step itself.
-        if norm == 0 or (not math.isfinite(norm) and getattr(trainer.precision_plugin, "scaler", None)):
+        if norm == 0 or (not math.isfinite(norm) and loss_scaler(trainer)):
             return
         number = trainer.optimizers.index(optimizer)
         label = f"the gradient norm of optimizer {number}" if len(trainer.optimizers) > 1 else "the gradient norm"

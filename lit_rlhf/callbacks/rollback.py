@@ -130,6 +130,8 @@ class Rollback(CoefficientCallback):
         self.snapshots.close()
 
     def _is_due(self, trainer: Any) -> bool:
+        if trainer.global_step == self.snapshots.healthy.step:  # as after a resume; the two would share a file
+            return False
         steps = trainer.global_step - self.proposed_at
         if self.every_epochs:
             return steps > 0 and trainer.current_epoch >= self.proposed_epoch + self.every_epochs

@@ -38,7 +38,8 @@ class Coefficient:
 
     @property
     def value(self) -> float:
-        return float(getattr(self._host, self.attribute))
+        value = getattr(self._host, self.attribute)
+        return float(value.detach() if isinstance(value, Tensor) else value)
 
     @value.setter
     def value(self, value: float) -> None:

@@ -39,8 +39,14 @@ def veto(trainer: Any, optimizer: Optimizer) -> None:
             parameter.grad = None
 
 
+def loss_scaler(trainer: Any) -> Any:
+    """The scaler of 16-mixed, which skips a step whose gradient is not finite; `None` unless one is at work."""
+    scaler = getattr(trainer.precision_plugin, "scaler", None)
+    return scaler if scaler is not None and scaler.is_enabled() else None
+
+
 def gradient_scale(trainer: Any, optimizer: Optimizer) -> float | None:
     """Under 16-mixed, a fused optimizer gets its gradients still multiplied by the loss scale."""
-    scaler = getattr(trainer.precision_plugin, "scaler", None)
+    scaler = loss_scaler(trainer)
     unscales_itself = getattr(optimizer, "_step_supports_amp_scaling", False)
     return scaler.get_scale() if scaler is not None and unscales_itself else None

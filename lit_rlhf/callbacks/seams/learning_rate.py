@@ -17,26 +17,29 @@ def cut_learning_rate(trainer: Any, factor: Callable[[], float], policy_only: bo
     """
     for optimizer in trainer.optimizers[:1] if policy_only else trainer.optimizers:
         if not hasattr(optimizer, _CUTS):
-            setattr(optimizer, _CUTS, _Cuts(optimizer))
+            setattr(optimizer, _CUTS, _Cuts(optimizer, trainer.lightning_module.automatic_optimization))
         getattr(optimizer, _CUTS).factors.append(factor)
 
 
 class _Cuts:
     """All callbacks' cuts on one optimizer, so that the uncut rate comes back exactly."""
 
-    def __init__(self, optimizer: Optimizer) -> None:
+    def __init__(self, optimizer: Optimizer, closure_trains: bool) -> None:
+        self.closure_trains = closure_trains  # whether Lightning runs training_step inside the optimizer's step
         self.factors: list[Callable[[], float]] = []
         self._rates: dict[int, tuple[Any, Any]] = {}  # by parameter group: uncut and cut
         optimizer.register_step_pre_hook(self._before_step)
-        optimizer.register_step_post_hook(self._after_step)
+        optimizer.register_step_post_hook(self._undo)
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        self._cut(optimizer)
+        self._cut(optimizer)  # some optimizers read the rate before they call the closure
         if (closure := kwargs.get("closure")) is None:
             return args, kwargs
 
         def closure_then_cut() -> Any:
-            loss = closure()  # Lightning runs training_step in here, and that may set the rate
+            if self.closure_trains:  # a rate that it worked out from the cut one would be cut again
+                self._undo(optimizer)
+            loss = closure()
             self._cut(optimizer)
             return loss
 
@@ -49,7 +52,7 @@ class _Cuts:
                 self._rates[number] = (group["lr"], group["lr"] * scale)
                 group["lr"] = self._rates[number][1]
 
-    def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    def _undo(self, optimizer: Optimizer, *_: Any) -> None:
         for number, (uncut, _) in self._rates.items():
             optimizer.param_groups[number]["lr"] = uncut
         self._rates = {}

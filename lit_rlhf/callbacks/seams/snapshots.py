@@ -2,6 +2,7 @@
 
 import time
 import uuid
+import zipfile
 import zlib
 from contextlib import suppress
 from copy import deepcopy
@@ -89,7 +90,8 @@ class SnapshotStore:
     def restore(self, snapshot: Snapshot) -> None:
         saved = snapshot.tensors
         if saved is None:
-            saved = torch.load(self._file(snapshot.folder), map_location="cpu", weights_only=True, mmap=True)
+            ranks.gather(lambda: self._check(snapshot))  # no rank goes back unless all can
+            saved = self._load(snapshot)
         for name, tensor in self._weights().items():
             if name in saved:
                 tensor.copy_(saved[name])
@@ -114,15 +116,20 @@ class SnapshotStore:
             self._remove_unless_saved(folder)
 
     def recover(self, descriptions: list[dict[str, Any]]) -> list[Snapshot]:
-        """The snapshots that a checkpoint described, if every rank still has its files."""
+        """The snapshots that a checkpoint described, if every rank still has its files whole."""
         snapshots = [Snapshot(**description) for description in descriptions]
         for snapshot in snapshots:
             moved = self.root / Path(snapshot.folder or "").name
             snapshot.folder = str(moved) if moved.is_dir() else snapshot.folder
-        if all(ranks.gather(lambda: all(self._file(snapshot.folder).is_file() for snapshot in snapshots))):
-            return snapshots
-        warn(f"{self.owner}'s snapshots are gone or from another layout of ranks; it trusts the resumed weights.")
-        return []
+        if not all(ranks.gather(lambda: all(self._file(snapshot.folder).is_file() for snapshot in snapshots))):
+            warn(f"{self.owner}'s snapshots are gone or from another layout of ranks; it trusts the resumed weights.")
+            return []
+        try:
+            ranks.gather(lambda: [self._check(snapshot) for snapshot in snapshots])
+        except UsageError as error:
+            warn(f"{error} It trusts the resumed weights.")
+            return []
+        return snapshots
 
     def state_dict(self) -> dict[str, Any]:
         return {"token": self._token, "saves": [list(folders) for folders in self._saves]}
@@ -145,6 +152,23 @@ class SnapshotStore:
     def _file(self, folder: str | None) -> Path:
         return Path(folder or "") / f"rank_{ranks.rank()}_of_{ranks.world_size()}_{self._layout:x}.pt"
 
+    def _load(self, snapshot: Snapshot) -> dict[str, Any]:
+        return torch.load(self._file(snapshot.folder), map_location="cpu", weights_only=True, mmap=True)
+
+    def _check(self, snapshot: Snapshot) -> None:
+        """Raise unless this rank's file is whole. torch writes checksums, but does not look at them."""
+        file = self._file(snapshot.folder)
+        try:
+            with zipfile.ZipFile(file) as archive:
+                if torch.serialization.get_crc32_options() and archive.testzip():
+                    raise ValueError("its checksum is wrong")
+            if self._weights().keys().isdisjoint(self._load(snapshot)):
+                raise ValueError("it holds none of this model's weights")
+        except Exception as error:  # damage can fail in any layer of the format
+            raise UsageError(
+                f"{self.owner} cannot read its snapshot {file}: {first_line(error).rstrip('.')}."
+            ) from error
+
     def _write(self, snapshot: Snapshot, tensors: dict[str, Any]) -> None:
         snapshot.folder = str(self.root / f"step_{snapshot.step:06d}")
         file = self._file(snapshot.folder)
@@ -161,8 +185,8 @@ class SnapshotStore:
 
     def _remove_unless_saved(self, folder: str | None) -> None:
         if folder and Path(folder).parent == self.root and not any(folder in saved for saved in self._saves):
-            self._file(folder).unlink(missing_ok=True)
             with suppress(OSError):
+                self._file(folder).unlink(missing_ok=True)
                 Path(folder).rmdir()  # works for the last rank
 
 
@@ -177,7 +201,7 @@ def _states(number: int, optimizer: Any) -> list[tuple[str, dict[str, Any]]]:
 
 def _restore_state(state: dict[str, Any], saved: dict[str, Any], optimizer: Any) -> None:
     """Where nothing was saved, the optimizer starts afresh: its moments point the way that went wrong."""
-    if not saved and isinstance(optimizer, torch.optim.Adam):
+    if not saved and isinstance(optimizer, torch.optim.Adam | torch.optim.Adagrad):  # whose state must stay in place
         for tensor in state.values():
             tensor.zero_()
     elif not saved:

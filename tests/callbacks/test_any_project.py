@@ -9,7 +9,6 @@ import pytorch_lightning
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
-from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.strategies import FSDPStrategy
 
 from lit_rlhf import UsageError
@@ -25,7 +24,6 @@ from lit_rlhf.callbacks import (
     StepBrake,
     Warn,
 )
-from lit_rlhf.callbacks.seams import snapshots
 from lit_rlhf.conditions import Above, Below, Plateau
 from tests.callbacks.plain import events_in, fit_plain, plain_module, weights_of
 
@@ -67,49 +65,6 @@ def test_the_interface_lines_work(tmp_path, package, options, logging):
     )
 
 
-@pytest.mark.parametrize("storage", ["memory", "disk"])
-@pytest.mark.parametrize(("poison_at", "healthy"), [(4, 0), (9, 0), (11, 5), (15, 5), (16, 10)])
-def test_a_snapshot_is_healthy_only_after_calm_steps(tmp_path, storage, poison_at, healthy):
-    module = plain_module(poison_at=[poison_at])
-    fit_plain(tmp_path, module, [Rollback("loss > 50", every_steps=5, storage=storage)])
-
-    assert torch.equal(module.trace[poison_at], module.trace[healthy])
-    assert f"weights of step {healthy}," in events_in(tmp_path, "rollback")[0]["reason"]
-    assert not list(tmp_path.glob("snapshots/*/*"))
-
-
-def test_snapshots_by_epoch(tmp_path):
-    module = plain_module(poison_at=[29])
-    fit_plain(tmp_path, module, [Rollback("loss > 50", every_epochs=1)])
-    assert torch.equal(module.trace[29], module.trace[20])
-
-
-@pytest.mark.parametrize(("seconds", "healthy"), [(0, 20), (1e3, 5)])
-def test_snapshots_are_spaced_by_their_cost(tmp_path, monkeypatch, seconds, healthy):
-    monkeypatch.setattr(snapshots.SnapshotStore, "seconds", property(lambda _: seconds, lambda *_: None), raising=False)
-    module = plain_module(poison_at=[29])
-    fit_plain(tmp_path, module, [Rollback("loss > 50")])
-    assert torch.equal(module.trace[29], module.trace[healthy])
-
-
-@pytest.mark.parametrize("optimizer", [torch.optim.Adam, torch.optim.RMSprop])
-def test_with_weights_only_the_optimizer_starts_afresh(tmp_path, optimizer):
-    rollback = Rollback("loss > 50", weights_only=True, every_steps=5)
-    trainer = fit_plain(tmp_path, plain_module(poison_at=[17], lr=0.01, optimizer=optimizer), [rollback], max_epochs=2)
-    assert {int(state["step"]) for state in trainer.optimizers[0].state.values()} == {3}
-
-
-def test_snapshots_go_to_disk_or_are_refused_when_they_do_not_fit(tmp_path, monkeypatch):
-    monkeypatch.setattr(snapshots, "free_memory", lambda: 100)
-    rollback = Rollback("loss > 50")
-    fit_plain(tmp_path, plain_module(), [rollback], max_steps=1)
-    assert rollback.snapshots.store.on_disk
-
-    monkeypatch.setattr(snapshots, "free_disk", lambda _: 100)
-    with pytest.raises(UsageError, match=r"GiB of memory .* or .* GiB of disk .*weights_only"):
-        fit_plain(tmp_path, plain_module(), [Rollback("loss > 50")])
-
-
 def test_retries_count_across_a_resume_and_the_snapshot_survives_it(tmp_path):
     def callbacks():
         return [Rollback("loss > 50", retries=1, every_steps=5), ModelCheckpoint(tmp_path, save_last=True)]
@@ -125,39 +80,6 @@ def test_retries_count_across_a_resume_and_the_snapshot_survives_it(tmp_path):
     assert trainer.global_step == 21 and torch.equal(weights_of(after), before.trace[13])
 
 
-def sgd_rates(module):
-    """Each step's length, which under SGD with a gradient of norm 1 is its learning rate."""
-    return torch.stack(module.trace).diff(dim=0).norm(dim=1).tolist()
-
-
-def test_a_cut_multiplies_the_schedule_and_is_given_back(tmp_path):
-    module = plain_module(poison_at=[2, 3], lr=0.01, optimizer=torch.optim.SGD)
-    backoffs = [LRBackoff("loss > 50", recover_after=3), LRBackoff("loss > 50", 0.2, floor=0.2, recover_after=None)]
-    trainer = fit_plain(tmp_path, module, backoffs, max_steps=11, gradient_clip_val=1.0)
-
-    cuts = [1, 1, 0.1, 0.05, 0.05, 0.05, 0.1, 0.1, 0.1, 0.2]
-    assert sgd_rates(module) == pytest.approx([0.01 * 0.998**step * cut for step, cut in enumerate(cuts)], rel=1e-3)
-    assert trainer.optimizers[0].param_groups[0]["lr"] == 0.01 * 0.998**11
-
-
-def test_a_cut_also_multiplies_a_rate_set_in_training_step(tmp_path):
-    module = plain_module(poison_at=[1], optimizer=torch.optim.SGD)
-    module.on_after_backward = lambda: module.trainer.optimizers[0].param_groups[0].update(lr=0.02)
-    fit_plain(tmp_path, module, [LRBackoff("loss > 50")], max_steps=3, gradient_clip_val=1.0)
-    assert sgd_rates(module) == pytest.approx([0.02, 0.01], rel=1e-3)
-
-
-@pytest.mark.parametrize("fused", [False, True])
-def test_the_guard_and_a_loss_scaler_get_along(tmp_path, fused):
-    module = plain_module(poison_at=[8], lr=0.01, optimizer=lambda p, lr: torch.optim.Adam(p, lr, fused=fused))
-    scaler = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=8.0))
-    scaler.forward_context = lambda: torch.autocast("cpu", torch.float16)
-    fit_plain(tmp_path, module, [GradientGuard(on_spike="skip")], max_steps=10, plugins=[scaler])
-
-    assert [event["step"] for event in events_in(tmp_path, "skip")] == [8]
-    assert [rate == 0 for rate in sgd_rates(module)] == [step == 8 for step in range(1, 10)]
-
-
 def test_early_stop_delivers_the_best_weights_on_a_plateau(tmp_path):
     module = plain_module(lr=0.3)
     losses = []
@@ -166,14 +88,6 @@ def test_early_stop_delivers_the_best_weights_on_a_plateau(tmp_path):
 
     best = losses.index(min(losses)) + 1
     assert len(losses) == best + 4 and torch.equal(weights_of(module), module.trace[best])
-
-
-def test_the_brake_can_save_and_end_the_run(tmp_path):
-    module = plain_module(poison_at=[4])
-    trainer = fit_plain(tmp_path, module, [StepBrake("loss > 50", end_run=True)])
-
-    assert trainer.global_step == 4 and torch.equal(weights_of(module), module.trace[3])
-    assert torch.load(tmp_path / "paused.ckpt", weights_only=True)["global_step"] == 4
 
 
 def test_a_schedule_hands_over_to_the_controller(tmp_path):

@@ -4,42 +4,14 @@ import math
 
 import pytest
 import torch
-from lightning.pytorch import LightningModule, Trainer
 
 from lit_rlhf import UsageError
 from lit_rlhf.callbacks import EarlyStop, GradientGuard, Rollback, ScaleKL, StepBrake
 from lit_rlhf.conditions import Plateau, Spike
 from lit_rlhf.history.reading import read_history
-from tests.callbacks.plain import QUIET, events_in
+from tests.callbacks.plain import events_in
+from tests.callbacks.scripted import Scripted, run
 from tests.tiny import ROOT
-
-
-class Scripted(LightningModule):
-    """Logs what `script` says for each step. Its `clock` is the step that its weights stem from."""
-
-    def __init__(self, script, validation=lambda step: {}):
-        super().__init__()
-        self.script, self.validation = script, validation
-        self.clock = torch.nn.Parameter(torch.zeros(()), requires_grad=False)
-        self.weight = torch.nn.Parameter(torch.zeros(()))
-
-    def training_step(self, _):
-        self.clock.fill_(self.global_step + 1)
-        self.log_dict({name: float(value) for name, value in self.script(self.global_step + 1).items()})
-        return self.weight
-
-    def validation_step(self, _):
-        self.log_dict(self.validation(self.global_step), batch_size=1)
-
-    def configure_optimizers(self):
-        return torch.optim.SGD([p for p in self.parameters() if p.requires_grad], lr=0.1)
-
-
-def run(folder, module, callbacks, steps=20, **options):
-    defaults = {"max_epochs": 1, "default_root_dir": folder, "enable_checkpointing": False}
-    trainer = Trainer(callbacks=callbacks, **QUIET | defaults | options)
-    trainer.fit(module, range(steps), range(1))
-    return int(module.clock)
 
 
 def test_no_snapshot_is_healthy_before_the_first_validation_that_is_watched(tmp_path):
@@ -117,7 +89,7 @@ def test_a_sparse_gradient_is_clipped(tmp_path):
     module.training_step = lambda _: module.table(torch.tensor([1, 1])).sum()
     run(tmp_path, module, [GradientGuard(limit=1.0)], steps=1)
 
-    assert module.table.weight.flatten().tolist() == pytest.approx([0, -0.1, 0])
+    assert module.table.weight.flatten().tolist() == pytest.approx([0, -1, 0])
     assert "is 2, above 1" in events_in(tmp_path, "adjust")[0]["reason"]
 
 

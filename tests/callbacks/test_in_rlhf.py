@@ -8,6 +8,7 @@ import torch
 from lightning.pytorch import Callback
 from transformers import AutoModelForCausalLM
 
+from benchmarks.kl_control import RIGHT_COEF, kl_curve, settling_time
 from lit_rlhf import UsageError
 from lit_rlhf.callbacks import (
     AdaptiveKL,
@@ -197,6 +198,11 @@ def test_a_reference_reset_brings_the_kl_to_zero(fit):
 def test_a_rollback_takes_a_later_reference_with_it(fit):
     drift = fit(callbacks=[Rollback(at_step(3)), ReferenceReset(when=at_step(2))], **SETTINGS).column("kl/ref")
     assert drift[3] == pytest.approx(0, abs=1e-6)
+
+
+@pytest.mark.usefixtures("tiny")  # as it builds a model, benchmarks.mutations must leave it out
+def test_a_coefficient_a_hundred_times_too_low_is_brought_to_hold_the_target(tmp_path):
+    assert settling_time(kl_curve(tmp_path, RIGHT_COEF / 100, iterations=110)) < 100
 
 
 def test_a_warm_up_hands_over_a_value_and_the_target_has_a_floor(fit):

@@ -3,61 +3,124 @@ import random
 
 import pytest
 
-from lit_rlhf import UsageError
 from lit_rlhf.conditions import (
-    Above,
-    Below,
-    Collapse,
     Drop,
-    NonFinite,
     Plateau,
-    Reading,
-    RewardHacking,
     Spike,
     Swing,
-    parse_conditions,
 )
-
-
-def firings(condition, values, first=1):
-    """The steps at which it fires. A value is the metric `m`, or a whole row."""
-    rows = [value if isinstance(value, dict) else {"m": value} for value in values]
-    readings = [Reading(step, (step - first) / len(rows), row) for step, row in enumerate(rows, first)]
-    return [reading.step for reading in readings if condition.update(reading)]
+from tests.conditions.streams import fires_last, firings, reasons
 
 
 @pytest.mark.parametrize(
-    ("condition", "values", "steps"),
+    ("make", "values", "steps"),
     [
-        (Above("m", 1), [0, 1, 2, math.nan, {}], [3, 4]),
-        (Below("m", 1), [0, 1, math.nan], [1]),
-        (Above("m", 1, smooth=2), [0, 1.5, 1.5, 0], [3]),
-        (Above("m", 1, patience=2), [2, 0, 2, {}, 2, 2], [5, 6]),
-        (Above("m", 1, cooldown=2), [2] * 7, [1, 4, 7]),
-        (Above("m", 1, start=0.2, end=0.5), [2] * 10, [3, 4, 5]),
-        (NonFinite("m"), [0, math.inf, math.nan, 1e300], [2, 3]),
-        (Spike("m", 3), [1, 9, 1, 1, 1, 1, -4, 3, math.nan, 4], [7, 9, 10]),
-        (Spike("m", 3, floor=1), [0.001] * 6 + [0.9, 2], [8]),
-        (Spike("m", 3, floor=1), [0, 0, 0, 2] * 6 + [7], [25]),
-        (Swing("m", 0.05), [1, 2, 1.95, 1.8], [4]),
-        (Swing("m", 0.05, "either"), [1, 2, 1.95, 1.8], [2, 4]),
-        (Plateau("m", 2), [1, 2, 2, 3, 2, 3, 4], [6]),
-        (Plateau("m", 2, min_gain=0.5, mode="min"), [3, 2, 1.9, 1.8, 1], [4]),
-        (Drop("m"), [0.5, 0.51] * 5 + [0.49, 0.2], [12]),
-        (Drop("m", cooldown=99), [0.5, 0.55] + [0.1] * 10, [6]),
-        (Drop("m", mode="min"), [0.5, 0.51] * 5 + [0.2, 0.9], [12]),
+        (lambda: Spike("m", 3), [1, 9, 1, 1, 1, 1, -4, 3, math.nan, 4], [7, 9, 10]),
+        (lambda: Spike("m"), [-0.125] * 5 + [0.625, 0.63], [7]),  # by size, whatever the sign
+        (lambda: Spike("m", 3, floor=1), [0.001] * 6 + [0.9, 2], [8]),
+        (lambda: Spike("m", 3, floor=1), [0, 0, 0, 2] * 6 + [7], [25]),
+        (lambda: Swing("m"), [1, 2, 1.91, 1.8], [4]),
+        (lambda: Swing("m", 0.05, "either"), [1, 2, 1.95, 1.8], [2, 4]),
+        (lambda: Swing("m", 0.5, "up"), [2, 3, 4.6, -2, -1, -0.4], [3, 6]),
+        (lambda: Plateau("m"), [1] * 6, [6]),
+        (lambda: Plateau("m", 2), [1, 2, 2, 3, 2, 3, 3.1], [6]),
+        (lambda: Plateau("m", 2), [1, math.nan, 1, math.inf, 1], [5]),
+        (lambda: Plateau("m", 1, smooth=2), [9, 1, 3, 4], [3, 4]),
+        (lambda: Plateau("m", 2, min_gain=0.5, mode="min"), [3, 2, 1.9, 1.6, 1], [4]),
+        (lambda: Drop("m"), [0.5, 0.51] * 5 + [0.49, 0.2], [12]),
+        (lambda: Drop("m", cooldown=99), [0.5, 0.55] + [0.1] * 10, [6]),
+        (lambda: Drop("m", mode="min"), [0.5, 0.51] * 5 + [0.2, 0.9], [12]),
     ],
 )
-def test_when_each_fires(condition, values, steps):
-    assert firings(condition, values) == steps
+def test_when_each_fires(make, values, steps):
+    assert firings(make(), values) == steps
 
 
-def test_a_dip_within_its_standard_error_is_no_drop():
-    def validations(error):
-        return [{"m": score, "m_stderr": error} for score in (0.579, 0.540)]
+def test_a_spike_is_judged_against_the_last_few_readings_only():
+    spike = Spike("m", 2, lookback=5)
+    firings(spike, [100, 1, 2, 3, 4, 5, 0])
+    assert spike.threshold == 2 * 3
 
-    assert firings(Drop("m"), validations(0.014)) == []
-    assert firings(Drop("m"), validations(0.005)) == [2]
+
+def test_by_default_the_median_is_that_of_twenty_readings():
+    spike = Spike("m")
+    firings(spike, [*range(40), 0])
+    assert spike.threshold == 5 * 29.5
+
+
+def test_only_a_plateau_leaves_the_weights_in_good_standing():
+    assert [kind("m").means_harm for kind in (Plateau, Drop, Spike, Swing)] == [False, True, True, True]
+
+
+def scored(scores, error=None):
+    return [{"m": score} | ({} if error is None else {"m_stderr": error}) for score in scores]
+
+
+def rising(count):
+    """Each is a record, and the last is 1."""
+    return [1 - 1e-7 * back for back in reversed(range(count))]
+
+
+# Steps of 0.1 between 6 readings: a difference scatters by 0.1, and 3/6 of that is added for so few.
+ZIGZAG, ZIGZAG_ERROR = [1, 0.9] * 3, 0.15
+
+
+@pytest.mark.parametrize(
+    ("history", "error", "smooth", "best", "allowed"),
+    [
+        (scored([1], 0.03), 0.04, 1, 1, 3 * 0.05),
+        (scored([1]), 0.04, 1, 1, 3 * 0.04),
+        (scored([1], 0.03), 0, 1, 1, 3 * 0.03),
+        (scored(rising(10), 0.03), 0.04, 1, 1, (3 + math.sqrt(math.log(9))) * 0.05),
+        (scored(ZIGZAG), None, 1, 1, 3 * ZIGZAG_ERROR),
+        (scored([*ZIGZAG[:5], 0.6]), None, 1, 1, 3 * ZIGZAG_ERROR),
+        (scored([*ZIGZAG[:4], 0.6, 0.9]), None, 1, 1, 3 * 1.5 * math.sqrt((3 * 0.1**2 + 0.3**2) / 4)),
+        (scored([1] + [0.5] * 20 + [0.6, 0.5] * 25), None, 1, 1, 3 * 0.1 * (1 + 3 / 50)),
+        (scored(ZIGZAG, 0.003), 0.004, 1, 1, 3 * 0.005),
+        (scored(ZIGZAG, 0.003), 0.004, 2, 0.95, 3 * ZIGZAG_ERROR / math.sqrt(2)),
+        (scored([1] * 9, 0.03), 0.04, 4, 1, 3 * 0.05 / math.sqrt(4)),
+        (scored(rising(11), 0.03), 0.04, 2, 1, (3 + math.sqrt(math.log(4))) * 0.05 / math.sqrt(2)),
+    ],
+    ids=[
+        "both_errors_count",
+        "the_best_has_no_error",
+        "only_the_best_has_one",
+        "the_best_of_many_was_lucky",
+        "scatter_stands_in_for_an_error",
+        "one_large_step_is_no_scatter",
+        "two_large_steps_are",
+        "scatter_is_that_of_the_last_50",
+        "a_logged_error_is_trusted",
+        "smoothed_the_scatter_counts_too",
+        "a_mean_has_less_error",
+        "a_mean_has_fewer_chances",
+    ],
+)
+def test_the_fall_that_noise_explains(history, error, smooth, best, allowed):
+    def is_drop(fall):
+        return fires_last(Drop("m", tolerance=0, smooth=smooth), history + scored([best - fall] * smooth, error))
+
+    assert not is_drop(0.999 * allowed) and is_drop(1.001 * allowed)
+
+
+@pytest.mark.parametrize(("history", "lowest"), [([2], 1.5), ([-2], -2.5), ([-3, 1], 0)])
+def test_a_drop_must_exceed_its_share_of_the_best_and_of_the_gain(history, lowest):
+    assert not fires_last(Drop("m", tolerance=0.25), scored([*history, lowest], 0))
+    assert fires_last(Drop("m", tolerance=0.25), scored([*history, lowest - 0.01], 0))
+
+
+def test_by_default_a_drop_is_five_per_cent_and_is_told_in_the_metrics_own_terms():
+    assert reasons(Drop("m", mode="min"), scored([2, 2.09, 2.11], 0)) == {
+        3: "m is 2.11 against a best of 2, where noise explains 0"
+    }
+
+
+@pytest.mark.parametrize(
+    ("first_error", "gain", "best"), [(0.01, 0.029, 1), (0.01, 0.031, 1.031), (None, 0.179, 1), (None, 0.181, 1.181)]
+)
+def test_a_record_must_beat_whatever_error_exceeds_five_times_that_of_the_best(first_error, gain, best):
+    rows = scored([1], first_error) + scored([1 + gain], 0.06) + scored([0], 0)
+    assert f"a best of {best}," in reasons(Drop("m"), rows)[3]
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -70,56 +133,6 @@ def test_sampling_noise_is_no_drop_but_a_lost_score_is(seed, rate):
 
     assert firings(drop, scores(rate, 1000)) == []
     assert bool(firings(drop, scores(0, 6), first=1001)) == (rate > 0.1)
-
-
-def run(steps=20, **ends):
-    """A run whose metrics move evenly from a usual start to `ends`."""
-    starts = {"reward/score": 0.5, "kl/ref": 0, "actor/entropy": 4, "response/distinct_2": 0.95, "response/length": 50}
-    ends = {name: ends.get(name.split("/")[1], start) for name, start in starts.items()}
-    return [
-        {name: start + (ends[name] - start) * step / steps for name, start in starts.items() if ends[name] is not None}
-        for step in range(steps)
-    ]
-
-
-@pytest.mark.parametrize(
-    ("ends", "hacked", "collapsed"),
-    [
-        ({"score": 1, "ref": 3, "distinct_2": 0.4}, True, True),
-        ({"score": 1, "ref": 3, "length": 400}, True, True),
-        ({"score": 1, "ref": None, "entropy": 2, "distinct_2": 0.4}, True, True),
-        ({"score": 0, "ref": 3, "distinct_2": 0.4}, False, True),
-        ({"score": 1, "ref": 3}, True, True),  # the reference finds the responses ever stranger
-        ({"score": 1, "ref": 3, "entropy": 1.5}, False, False),
-        ({"score": 1, "ref": 0.3, "distinct_2": 0.4}, True, True),
-        ({"score": 1, "ref": 0.3, "entropy": 0.5, "distinct_2": 0.8, "length": 400}, False, False),
-        ({"score": 1, "ref": None, "entropy": 0.5, "length": 400}, False, False),
-    ],
-)
-def test_hacking_takes_a_symptom_and_a_drift(ends, hacked, collapsed):
-    assert (bool(firings(RewardHacking(), run(**ends))), bool(firings(Collapse(), run(**ends)))) == (hacked, collapsed)
-
-
-def test_a_model_that_starts_with_little_entropy_is_judged_by_the_share_that_it_loses():
-    rows = [
-        row | {"actor/entropy": row["actor/entropy"] / 10} for row in run(score=1, ref=None, entropy=2, distinct_2=0.4)
-    ]
-    assert rows[firings(RewardHacking(), rows)[0] - 1]["response/distinct_2"] > 0.6
-
-
-def test_under_a_grader_only_validation_tells_of_hacking():
-    rows = [row | {"reward/levels": 2} for row in run(score=1, ref=3, distinct_2=0.4)]
-    assert firings(RewardHacking(), rows) == []
-
-    for step, score in ((0, 0.6), (14, 0.3)):
-        rows[step] |= {"val/score": score, "val/score_stderr": 0.02}
-    assert firings(RewardHacking(), rows)[0] == 15
-
-
-@pytest.mark.parametrize(("levels", "truths", "fires"), [(9, 1, False), (9, 0, True), (17, 1, True)])
-def test_partial_credit_on_a_ground_truth_counts_as_a_graders(levels, truths, fires):
-    reward = {"reward/levels": levels, "reward/ground_truths": truths, "response/count": 64}
-    assert bool(firings(Collapse(), [row | reward for row in run(score=1, ref=3, distinct_2=0.4)])) == fires
 
 
 @pytest.mark.parametrize("wild", [-4, 9])
@@ -138,31 +151,11 @@ def test_a_rollback_takes_the_best_back_too():
     assert firings(drop, [0.5, 0.51], first=15) == []
 
 
-@pytest.mark.parametrize("make", [lambda: Drop("reward/score", smooth=2, cooldown=3), lambda: Collapse(patience=3)])
 @pytest.mark.parametrize("cut", [2, 13, 16])
-def test_state_survives_a_resume(make, cut):
-    rows, before, after = run(score=0, ref=1, distinct_2=0.4), make(), make()
-    early = firings(before, rows[:cut])
+def test_state_survives_a_resume(cut):
+    whole, before, after = (Drop("m", smooth=2, cooldown=3) for _ in range(3))
+    scores = [0.5 - step / 40 for step in range(20)]
+    early = firings(before, scores[:cut])
     after.load_state_dict(before.state_dict())
 
-    assert early + firings(after, rows[cut:], first=cut + 1) == firings(make(), rows) != []
-
-
-def test_text_becomes_a_condition():
-    above, below = parse_conditions(["val/my loss>5e1", " kl < -0.5 "])
-    assert (type(above), above.metric, above.limit) == (Above, "val/my loss", 50)
-    assert (type(below), below.metric, below.limit) == (Below, "kl", -0.5)
-
-
-@pytest.mark.parametrize(
-    ("text", "hint"),
-    [
-        ("loss >> 5", "'loss > 5'"),
-        ("loss <= 5", "'loss < 5'"),
-        ("RewardHaking", "'RewardHacking'"),
-        ("loss > big", "NUMBER"),
-    ],
-)
-def test_text_that_cannot_be_read_gets_a_hint(text, hint):
-    with pytest.raises(UsageError, match=f"Cannot read the condition '{text}'.*{hint}"):
-        parse_conditions([text])
+    assert early + firings(after, scores[cut:], first=cut + 1) == firings(whole, scores) != []

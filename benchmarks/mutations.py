@@ -245,27 +245,30 @@ class Mutating:
 
         start = time.process_time()
         parameters = getattr(getattr(test, "callspec", None), "params", {})
-        unused = copy.deepcopy(parameters)  # one with a state, such as a condition, must reach the forks fresh
+        # One with a state, such as a condition, must reach the forks fresh.
+        unused = {name: copy.deepcopy(each) for name, each in parameters.items() if not inspect.ismodule(each)}
         sys.settrace(note)
         test.ihook.pytest_runtest_protocol(item=test, nextitem=None)
         sys.settrace(None)
         parameters.update(unused)
         self.seconds[test] = time.process_time() - start
 
-    def tests_for(self, target: Target, mutant: Mutant | None) -> set[Any]:
-        """A constant or a default may matter on any line of its module, and anywhere if no test runs one."""
-        reached = self.reached[target.file]
-        if mutant and mutant.function:
+    def users(self, target: Target) -> list[Any]:
+        return sorted(set().union(*self.reached[target.file].values()), key=self.seconds.get)
+
+    def tests_for(self, target: Target, mutant: Mutant) -> list[Any]:
+        """Those that might notice it, the likeliest first. A constant or a default may matter anywhere."""
+        if mutant.function:
             lines = range(mutant.statement.lineno, mutant.statement.end_lineno + 1)
-            return {test for line in lines for test in reached.get(line, ())}
-        own = {test for test in self.seconds if test.nodeid.startswith(self.paths[target.module])}
-        return set().union(*reached.values()) or own
+            tests = {test for line in lines for test in self.reached[target.file].get(line, ())}
+        else:
+            tests = {test for test in self.seconds if test.nodeid.startswith(self.paths[target.module])}
+        namesake, users = f"test_{Path(target.file).name}", set(self.users(target))
+        return sorted(tests, key=lambda test: (test.path.name != namesake, test not in users, self.seconds[test]))
 
     def mutate(self, target: Target) -> None:
         made = [mutant for mutant in mutants(target.tree) if self.is_wanted(target.label(mutant))]
-        if any(not mutant.function for mutant in made) and not self.survives(
-            target, None, self.tests_for(target, None)
-        ):
+        if not all(mutant.function for mutant in made) and not self.survives(target, None, self.users(target)):
             give_up(f"Its tests fail when {target.module.__name__} is only run again, so no verdict would count.")
         left = 0
         for mutant in made:
@@ -275,7 +278,7 @@ class Mutating:
                 print(f"  {target.label(mutant)}{'' if tests else '  (no test runs it)'}", flush=True)
         print(f"{target.module.__name__}: {len(made)} mutants, {len(made) - left} killed, {left} survive", flush=True)
 
-    def survives(self, target: Target, mutant: Mutant | None, tests: set[Any]) -> bool:
+    def survives(self, target: Target, mutant: Mutant | None, tests: list[Any]) -> bool:
         if child := os.fork():
             return os.waitpid(child, 0)[1] == 0
         try:
@@ -285,8 +288,7 @@ class Mutating:
                 target.run_again()
             else:
                 target.apply(mutant)
-            namesake = f"test_{Path(target.file).name}"  # the likeliest to notice
-            for test in sorted(tests, key=lambda test: (test.path.name != namesake, self.seconds[test])):
+            for test in tests:
                 test.ihook.pytest_runtest_protocol(item=test, nextitem=None)
             os._exit(0)
         finally:
@@ -321,6 +323,7 @@ def main() -> int:
     modules = [module for name in arguments.names for module in modules_in(name)]
     paths = {module: tuple(map(os.path.relpath, arguments.tests or tests_of(module))) for module in modules}
     quiet = ["-p", "no:terminal", "-p", "no:cacheprovider", "-o", "addopts=", "--capture=no", "--assert=plain"]
+    quiet += ["-o", "tmp_path_retention_policy=failed"]  # or each new folder is slower to number than the last
     plugin = Mutating(paths, set() if arguments.tests else SLOW_FIXTURES, is_wanted)
     return pytest.main([*sorted(set().union(*paths.values())), "--import-mode=importlib", *quiet], plugins=[plugin])
 

@@ -29,6 +29,7 @@ def steered(folder, kls, kl_coef=1.0, **options):
         ([9] * 5, {"start": 0.2, "warmup": 0.4}, [1, 0, 0, 1, 1.2]),
         ([9, 9], {"warmup": 0.5, "kl_coef": 0.0}, [0, 1e-4]),
         ([9, 9], {"warmup": 0.5, "initial": 0.5}, [0, 0.5]),
+        ([0.1, 0.1 * math.exp(0.1), 0], {"rule": "damped"}, [1, 1, math.exp(0.08 * 0.04 + 2.5 * 0.072)]),
         ([0.1 * math.e] * 3, {"rule": "damped"}, [1, math.exp(0.08), math.exp(0.16)]),
     ],
     ids=str,

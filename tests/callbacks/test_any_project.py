@@ -141,12 +141,16 @@ def test_an_optional_metric_may_be_absent_but_a_phase_needs_a_length(tmp_path):
         fit_plain(tmp_path, plain_module(), [EarlyStop(Above("loss", 1, end=0.5))], max_epochs=-1)
 
 
-@pytest.mark.parametrize("callback", [Rollback("loss > 1"), GradientGuard(), LRBackoff("loss > 1"), StepBrake()])
+@pytest.mark.parametrize(
+    "callback",
+    [Rollback("loss > 1"), GradientGuard(), LRBackoff("loss > 1"), StepBrake(), EarlyStop("loss > 1", best="loss")],
+)
 def test_fsdp1_is_refused_by_name(callback):
     trainer = lightning.pytorch.Trainer(callbacks=[callback], logger=False)
     trainer._accelerator_connector.strategy = FSDPStrategy()  # Lightning builds it only on a GPU
     with pytest.raises(UsageError, match=f"{callback.name} cannot work under FSDPStrategy"):
         callback.setup(trainer, plain_module(), "fit")
+        callback.on_train_start(trainer, plain_module())  # only here does EarlyStop know that it will restore
 
 
 def test_they_import_where_only_pytorch_lightning_is_installed():

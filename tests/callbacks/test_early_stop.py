@@ -71,15 +71,15 @@ def test_the_live_weights_stay_if_a_score_reached_its_goal_and_nothing_else_is_w
     ("logged", "is_rl", "step"), [("reward/score", True, 5), ("reward/score", False, 8), ("other", True, 8)]
 )
 def test_by_default_an_rl_host_is_ranked_by_the_mean_of_three_training_scores(tmp_path, logged, is_rl, step):
-    columns = {logged: [0, 0, 5, 4, 4, 0, 0, 0], "bad": [0] * 7 + [1]}
+    columns = {logged: [0, 0, 5, 4, 4, 1, 0, 0], "bad": [0] * 7 + [1]}
     host = {"objective": Objective()} if is_rl else {}
     assert delivered(tmp_path, EarlyStop("bad > 0", calm=1), columns, **host) == step
 
 
 @pytest.mark.parametrize(("scores", "step"), [([9, 1, 2], 0), ([1, 2, 1, 1], 2)])
 def test_it_ranks_by_validation_where_it_watches_that_and_the_start_takes_part(tmp_path, scores, step):
-    module = Scripted(lambda step: {}, lambda step: {"val/score": float(scores[step // 2])})
-    stop = EarlyStop(Plateau("val/score", 2))
+    module = Scripted(lambda step: {"bad": 0}, lambda step: {"val/score": float(scores[step // 2])})
+    stop = EarlyStop([Plateau("val/score", 2), "bad > 0"])
     assert run(tmp_path, module, [stop], val_check_interval=2, num_sanity_val_steps=-1) == step
 
 
@@ -106,3 +106,23 @@ def test_only_a_ranking_metric_that_the_user_named_must_be_logged():
         ["bad"],
         ["bad", "score"],
     ]
+
+
+def test_a_stop_straight_after_a_rollback_still_delivers_the_best_weights(tmp_path):
+    callbacks = [EarlyStop("bad > 1", best="score", calm=1), Rollback("bad > 0", calm=1, every_steps=2)]
+    columns = {"score": [9, 0, 0, 0, None], "bad": [0, 0, 0, 1, 2]}
+    assert play(tmp_path, callbacks, columns).clock == 1
+
+
+def test_a_stop_that_the_trainer_defers_is_told_once(tmp_path):
+    run(tmp_path, Scripted(lambda step: {"bad": 1}), [EarlyStop("bad > 0")], steps=3, min_epochs=1)
+    assert len(told(tmp_path)) == 1
+
+
+def test_it_holds_no_more_copies_than_it_made_room_for(tmp_path):
+    def script(step):
+        return {"score": step, "grad": len(list(tmp_path.glob("snapshots/*/*/*.pt")))}
+
+    module = Scripted(script, lambda step: {"val": 0.0})  # until which no record is healthy
+    run(tmp_path, module, [EarlyStop("val > 0", best="score", calm=2, storage="disk")], steps=5)
+    assert module.moves == [1, 2, 3, 3, 3]

@@ -20,6 +20,8 @@ CALM = [0.5] * 5
         ({}, [*CALM, 5, 8], [*CALM, 5, 5], [7]),
         ({}, [0.5] * 4 + [99], [0.5] * 4 + [99], []),  # too soon to tell
         ({}, [0.01] * 5 + [0, 1, 2], [0.01] * 5 + [0, 1, 1], [8]),
+        ({}, [0.5] * 5 + [0] * 50 + [8], [0.5] * 5 + [0] * 50 + [5], [56]),  # no signal is no reading
+        ({"limit": 0.5}, [1], [0.5], [1]),
         ({}, [1, math.nan, math.inf], [1, 0, 0], [2, 3]),
         ({"on_spike": "skip"}, [*CALM, 8, 1], [*CALM, 0, 1], [6]),
         ({"clip_to": 2}, [*CALM, 8], [*CALM, 2], [6]),
@@ -27,7 +29,6 @@ CALM = [0.5] * 5
         ({"limit": 4, "clip_to": 1, "keep_clipping": True}, [3, 5, 3, 0.5], [3, 1, 1, 0.5], [2]),
         ({"limit": 4, "warn_only": True}, [5], [5], [1]),
     ],
-    ids=str,
 )
 def test_what_is_left_of_each_gradient(tmp_path, options, gradients, applied, events):
     module = play(tmp_path, [GradientGuard(**options)], {"grad": gradients})
@@ -68,3 +69,16 @@ def test_under_a_loss_scaler_it_judges_the_true_gradient_and_leaves_overflows_to
     assert moves(on_spike="skip") == [3, 0, 0, 1]
     assert [step for step, _ in told(tmp_path)] == ([2] if enabled else [2, 3])
     assert moves() == pytest.approx([3, 4, 0, 1])
+
+
+def test_with_several_optimizers_the_event_says_whose_gradient_it_was(tmp_path):
+    module = Scripted(None)
+    module.configure_optimizers = lambda: [torch.optim.SGD([p], lr=1) for p in (module.clock, module.weight)]
+
+    def training_step(_):
+        module.manual_backward(2 * module.weight)
+        module.optimizers()[1].step()
+
+    module.training_step, module.automatic_optimization = training_step, False
+    run(tmp_path, module, [GradientGuard(limit=1)], steps=1)
+    assert told(tmp_path) == [(1, "the gradient norm of optimizer 1 is 2, above 1, so clip it to 1")]

@@ -51,3 +51,9 @@ def test_a_breach_that_does_not_fire_is_not_calm_either():
 @pytest.mark.parametrize("options", [{}, {"aim": 0.1}, {"recover_below": 0.1}], ids=str)
 def test_it_needs_the_step_kl_only_to_aim_or_to_recover_by_it(options):
     assert ("kl/step" in LRBackoff("bad > 0", **options).required_metrics()) == bool(options)
+
+
+def test_a_step_with_no_update_does_not_count_as_calm_and_a_negative_estimate_is_an_update():
+    backoff = LRBackoff("bad > 0", recover_after=2, recover_below=1)
+    rows = rows_of({"bad": [1, 0, 0, 0], "kl/step": [LOW, 0, -LOW, LOW]})
+    assert trace(backoff, "scale", rows)[0] == [0.5, 0.5, 0.5, 1]

@@ -54,7 +54,7 @@ def test_snapshots_by_epoch(tmp_path, bad, healthy):
     assert run(tmp_path, bad_at(bad), [callback], steps=2, max_epochs=5) == healthy
 
 
-@pytest.mark.parametrize(("seconds", "pace", "healthy"), [(0.1, 0, 6), (0.11, 0, 2), (5, 1000, 6), (5, 200, 2)])
+@pytest.mark.parametrize(("seconds", "pace", "healthy"), [(0.1, 0, 6), (0.11, 0, 2), (5, 500, 6), (5, 200, 2)])
 def test_a_snapshot_waits_until_it_costs_half_a_per_cent_of_the_time(tmp_path, monkeypatch, seconds, pace, healthy):
     module = bad_at(9)
     monkeypatch.setattr(snapshots.SnapshotStore, "seconds", property(lambda _: seconds, lambda *_: None), raising=False)
@@ -93,3 +93,8 @@ def test_the_weights_that_a_validation_has_just_passed_need_no_second_one(tmp_pa
 def test_another_callbacks_rollback_takes_its_later_snapshots_too(tmp_path):
     callbacks = [Rollback("bad > 1", calm=1, every_steps=1), Rollback("bad > 0", every_steps=99)]
     assert play(tmp_path, callbacks, {"bad": [0, 0, 0, 1, 2, 0]}).clocks == [0, 1, 2, 3, 0, 0]
+
+
+def test_after_its_stop_it_is_silent_though_the_trainer_goes_on(tmp_path):
+    run(tmp_path, bad_at(1, 2), [Rollback("bad > 0", retries=0)], steps=3, min_epochs=1)
+    assert len(told(tmp_path)) == 1

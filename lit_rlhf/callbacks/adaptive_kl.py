@@ -6,9 +6,9 @@ from lit_rlhf.algorithms.kl_control import DampedRule, VerlRule
 from lit_rlhf.callbacks.base import CoefficientCallback, Verdict
 from lit_rlhf.conditions import Reading, When
 from lit_rlhf.conditions.base import Window
-from lit_rlhf.errors import require_between, require_choice, require_positive
+from lit_rlhf.conditions.metric_names import RESPONSES
+from lit_rlhf.errors import UsageError, require_between, require_choice, require_positive
 
-RESPONSES = "response/count"
 REPORTED_MOVE = 4.0  # steering is an event each time that it has moved the coefficient by this factor
 
 
@@ -45,6 +45,7 @@ class AdaptiveKL(CoefficientCallback):
         self,
         target: float = 0.1,
         monitor: str = "kl/ref",
+        *,
         rule: str = "damped",
         initial: float | None = None,
         min_coef: float = 1e-4,
@@ -67,11 +68,14 @@ class AdaptiveKL(CoefficientCallback):
         require_positive(responses=responses, target_step=target_step, min_target=min_target)
         require_between(min_coef, max_coef=max_coef)
         require_between(0, damping=damping, warmup=warmup)
+        steers_from = round(start + warmup, 12)  # or 0.2 + 0.4 would lie past 0.6, and cost a step
+        if start < end <= steers_from:
+            raise UsageError(f"{self.name}'s warmup is a share of the run, below {end - start:g}; not {warmup}.")
         self.first_target, self.monitor, self.initial = target, monitor, initial
         self.min_coef, self.max_coef = min_coef, max_coef
         self.damped, self.verl = DampedRule(gain, damping), VerlRule(horizon) if rule == "verl" else None
         self.responses, self.target_step, self.min_target = responses, target_step, min_target or target / 4
-        self.owns, self.steers = Window(start, end), Window(start + warmup, end)
+        self.owns, self.steers = Window(start, end), Window(steers_from, end)
         self.stage = "waiting"
         self.lowered = 0  # times that the target was lowered
         self.unreported = 1.0  # the factor applied since the last event
@@ -95,8 +99,9 @@ class AdaptiveKL(CoefficientCallback):
             return None
         if stage == "warming":
             return _Reset("adjust", "the warm-up begins", f"set {attribute} to 0")
-        # A factor never leaves 0, so a warm-up must hand over a value.
-        initial = self.initial or ((self.coefficient.configured or self.min_coef) if before == "warming" else None)
+        initial = self.initial
+        if initial is None and before == "warming":  # a factor never leaves 0, so a warm-up must hand over a value
+            initial = self.coefficient.configured or self.min_coef
         if initial is None:
             return Verdict("adjust", "steering begins", f"hold {self.monitor} at {self.target:g} with {attribute}", 1.0)
         remedy = f"set {attribute} to {initial:g} and hold {self.monitor} at {self.target:g}"
@@ -123,6 +128,7 @@ class AdaptiveKL(CoefficientCallback):
         if isinstance(verdict, _Reset):
             self.coefficient.value = verdict.value
         else:
+            # One that starts below the floor is not lifted to it, unless it is 0.
             floor = min(self.min_coef, self.coefficient.value) or self.min_coef
             self.coefficient.value = self.coefficient.scaled(verdict.value, floor, self.max_coef)
 

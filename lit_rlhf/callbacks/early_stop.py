@@ -1,5 +1,5 @@
 import math
-from dataclasses import replace
+from dataclasses import dataclass
 from typing import Any
 
 from lit_rlhf.callbacks.base import StabilityCallback, Verdict
@@ -8,10 +8,15 @@ from lit_rlhf.callbacks.seams.host import require_open_strategy
 from lit_rlhf.callbacks.seams.snapshots import SnapshotStore
 from lit_rlhf.conditions import Above, Below, Collapse, Condition, Reading, When
 from lit_rlhf.conditions.base import mean
+from lit_rlhf.conditions.metric_names import SCORE, VALIDATION
 from lit_rlhf.errors import require_choice
 
-TRAINING_SCORE, VALIDATION_SCORE = "reward/score", "val/score"
 TRAINING_SMOOTH = 3  # one batch's score is mostly luck
+
+
+@dataclass(frozen=True)
+class _Restore(Verdict):
+    """Ends the run with the best weights, where a plain verdict keeps the live ones."""
 
 
 class EarlyStop(StabilityCallback):
@@ -32,6 +37,7 @@ class EarlyStop(StabilityCallback):
     def __init__(
         self,
         when: When,
+        *,
         best: str | None = "auto",
         mode: str = "max",
         calm: int = 3,
@@ -40,9 +46,9 @@ class EarlyStop(StabilityCallback):
     ) -> None:
         super().__init__(when, **options)
         require_choice("mode", mode, ("max", "min"))
-        validates = any(condition.metric == VALIDATION_SCORE for condition in self.conditions)
+        validates = any(condition.metric == VALIDATION for condition in self.conditions)
         self.is_auto, self.sign = best == "auto", 1 if mode == "max" else -1
-        self.best = (VALIDATION_SCORE if validates else TRAINING_SCORE) if self.is_auto else best
+        self.best = (VALIDATION if validates else SCORE) if self.is_auto else best
         self.snapshots = HealthySnapshots(SnapshotStore(self.name, with_optimizer=False, storage=storage), calm)
         self.recent: list[float] = []
         # It never ends the run, but a hacked policy has the top score and must not pass for the best.
@@ -53,13 +59,12 @@ class EarlyStop(StabilityCallback):
         return super().required_metrics() + ([self.best] if self.best and not self.is_auto else [])
 
     def watched_metrics(self) -> list[str]:
-        return super().watched_metrics() + (
-            [self.best, self.collapse.metric, *self.collapse.companions] if self.best else []
-        )
+        own = [self.best, self.collapse.metric, *self.collapse.companions] if self.best else []
+        return super().watched_metrics() + own
 
     def attach(self, trainer: Any, module: Any) -> None:
         # A host that does no RL logs no reward/score, and would pay for its copies in vain.
-        is_guess = self.is_auto and self.best == TRAINING_SCORE and not hasattr(module, "objective")
+        is_guess = self.is_auto and self.best == SCORE and not hasattr(module, "objective")
         self._restores = self.best is not None and not is_guess
         self._stopped = self._restored = False
         if self._restores:
@@ -81,13 +86,13 @@ class EarlyStop(StabilityCallback):
         if verdict and self._restores and self._ranks() and not self._reached_goal():
             while self.snapshots.on_probation:  # any that are left met no harm
                 self.snapshots.promote()
-            verdict = replace(
-                verdict, remedy=f"end the run with the weights of step {self.snapshots.healthy.step}", value=1
+            verdict = _Restore(
+                "stop", verdict.cause, f"end the run with the weights of step {self.snapshots.healthy.step}"
             )
         self.carry_out(trainer, reading.step, verdict)
 
     def act(self, trainer: Any, module: Any, verdict: Verdict) -> None:
-        if verdict.value:
+        if isinstance(verdict, _Restore):
             self.snapshots.restore(trainer)
             self._restored = True
         trainer.should_stop = True
@@ -114,7 +119,8 @@ class EarlyStop(StabilityCallback):
         value = reading.values.get(self.best or "", math.nan)
         if not math.isfinite(value):
             return
-        self.recent = [*self.recent, self.sign * value][-TRAINING_SMOOTH if self.best == TRAINING_SCORE else -1 :]
+        smooth = TRAINING_SMOOTH if self.best == SCORE else 1
+        self.recent = [*self.recent, self.sign * value][-smooth:]
         score, newest = mean(self.recent), self.snapshots.newest
         has_room = len(self.snapshots.on_probation) < self.snapshots.calm
         if reading.step == newest.step:
@@ -130,5 +136,7 @@ class EarlyStop(StabilityCallback):
         return all(self._is_goal(condition) for condition in self.conditions if condition.breaches)
 
     def _is_goal(self, condition: Condition) -> bool:
-        is_score = condition.metric in (self.best, TRAINING_SCORE, VALIDATION_SCORE)
-        return is_score and isinstance(condition, Above if self.sign > 0 else Below)
+        if condition.metric not in (self.best, SCORE, VALIDATION) or not condition.is_finite:  # NaN counts as above
+            return False
+        lower_is_better = condition.metric == self.best and self.sign < 0
+        return isinstance(condition, Below if lower_is_better else Above)

@@ -5,7 +5,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from lit_rlhf.callbacks.base import StabilityCallback, Verdict
-from lit_rlhf.callbacks.seams.host import gradient_scale, veto
+from lit_rlhf.callbacks.seams.host import gradient_scale, loss_scaler, veto
 from lit_rlhf.conditions import Reading, Spike
 from lit_rlhf.errors import require_choice, require_positive
 from lit_rlhf.parallel.gradients import clip_gradients, gradient_norm
@@ -49,6 +49,7 @@ class GradientGuard(StabilityCallback):
     def __init__(
         self,
         spike_factor: float | None = 10.0,
+        *,
         spike_floor: float = 1.0,
         limit: float | None = None,
         on_spike: str = "clip",
@@ -61,7 +62,7 @@ class GradientGuard(StabilityCallback):
         require_positive(spike_factor=spike_factor, limit=limit, clip_to=clip_to)
         self.spike_factor, self.limit = spike_factor, limit or math.inf
         self.on_spike, self.clip_to, self.keep_clipping = on_spike, clip_to, keep_clipping
-        self.spikes = _Spikes(Spike("norm", spike_factor or 1.0, spike_floor, lookback=50))
+        self.spikes = _Spikes(Spike("norm", spike_factor or 1.0, floor=spike_floor, lookback=50))
         self.clipping: dict[int, float] = {}  # by optimizer, the norm that it is held to for good
 
     def decide(self, reading: Reading) -> Verdict | None:
@@ -75,10 +76,10 @@ class GradientGuard(StabilityCallback):
         self._norm = gradient_norm(optimizer)
         norm, step = float(self._norm) / self._scale, trainer.global_step + 1
         # A loss scaler overflows on purpose now and then, and skips that step itself.
-        if norm == 0 or (not math.isfinite(norm) and getattr(trainer.precision_plugin, "scaler", None)):
+        if norm == 0 or (not math.isfinite(norm) and loss_scaler(trainer)):
             return
         number = trainer.optimizers.index(optimizer)
-        label = "the gradient norm" + f" of optimizer {number}" * (len(trainer.optimizers) > 1)
+        label = f"the gradient norm of optimizer {number}" if len(trainer.optimizers) > 1 else "the gradient norm"
         self.carry_out(trainer, step, self._judge(number, label, norm, step))
 
     def act(self, trainer: Any, module: Any, verdict: Verdict) -> None:

@@ -1,5 +1,6 @@
 """A float attribute of the host, which several callbacks may move."""
 
+import math
 from collections.abc import Iterable
 from itertools import combinations
 from typing import Any
@@ -18,7 +19,7 @@ class Coefficient:
         self._saved: dict[str, Any] = {}
         self._host: Any = None
 
-    def bind(self, host: Any, owner: str, required: bool = True) -> None:
+    def bind(self, host: Any, owner: str, required: bool) -> None:
         if getattr(host, self.attribute, None) is not None:
             self._host = host
             self.configured = self.value
@@ -37,7 +38,8 @@ class Coefficient:
 
     @property
     def value(self) -> float:
-        return float(getattr(self._host, self.attribute))
+        value = getattr(self._host, self.attribute)
+        return float(value.detach() if isinstance(value, Tensor) else value)
 
     @value.setter
     def value(self, value: float) -> None:
@@ -47,7 +49,7 @@ class Coefficient:
         else:
             setattr(self._host, self.attribute, value)
 
-    def scaled(self, factor: float, floor: float, ceiling: float) -> float:
+    def scaled(self, factor: float = 1.0, floor: float = 0.0, ceiling: float = math.inf) -> float:
         """max(value × factor, floor), but never pushed past the ceiling."""
         return min(max(self.value * factor, floor), max(ceiling, self.value))
 

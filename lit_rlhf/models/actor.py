@@ -13,6 +13,7 @@ from lit_rlhf.models.head import LazyLogits, TokenStats, token_stats
 from lit_rlhf.models.layout import Layout, Sequences, padded
 from lit_rlhf.models.loading import load_model
 from lit_rlhf.models.lora import Lora, adapters_off
+from lit_rlhf.models.matmul import exact_products
 from lit_rlhf.models.network import Network
 from lit_rlhf.models.packing import PROBE, Packing, agree, hidden_states
 from lit_rlhf.parallel.grid import ONE_PROCESS, Grid
@@ -64,9 +65,8 @@ class Actor(Network):
         super().place(grid)
         # A plan or an attention of a new kind could go wrong without an error.
         tolerance = 1e-4 if grid.dtype == torch.float32 else 0.1
-        if self._unsplit_logprobs is not None and not agree(
-            self._logprobs_of_probe(), self._unsplit_logprobs, tolerance
-        ):
+        unsplit = self._unsplit_logprobs
+        if unsplit is not None and not agree(self._logprobs_of_probe(), unsplit, tolerance):
             raise UsageError(
                 f"Split over ranks, {self.source.name} gives other log-probs than whole. "
                 "Set tensor_parallel_size and sequence_parallel_size to 1."
@@ -86,6 +86,7 @@ class Actor(Network):
         return self._full_logits(layout)[:].log_softmax(-1).clamp(min=-100)
 
     @torch.no_grad()
+    @exact_products()
     def _logprobs_of_probe(self) -> Tensor:
         return self(PROBE).logprobs
 

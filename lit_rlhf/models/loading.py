@@ -100,7 +100,9 @@ def load_model(
         elif config.model_type == _ROUTER_MODEL and hasattr(part, _ROUTER_OPTION):
             part.register_forward_pre_hook(_leave_train_mode)
     fuse_activations(model)
-    return model.to(grid.device) if is_staged else model
+    # The probes run on the device, as kernels such as fla's take no CPU tensor. Only one that is yet to be sharded
+    # stays behind: it may not fit whole.
+    return model if grid.is_sharded and not is_staged else model.to(grid.device)
 
 
 def fuse_activations(model: nn.Module) -> None:

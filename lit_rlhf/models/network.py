@@ -14,6 +14,7 @@ from lit_rlhf.models.flops import Flops
 from lit_rlhf.models.layout import Layout, Sequences
 from lit_rlhf.models.loading import load_skeleton
 from lit_rlhf.models.lora import Lora
+from lit_rlhf.models.matmul import exact_products
 from lit_rlhf.models.onednn import restore_products, speed_up_products
 from lit_rlhf.models.packing import Packing
 from lit_rlhf.models.recompute import recomputing_cheap_activations
@@ -73,7 +74,7 @@ class Network(nn.Module):
         """Probe the plain model in here. Adapters are added afterwards."""
         self.fingerprint, self._flops = _fingerprint(self.transformer), Flops.of(self.transformer)
         self._backward_cost = 1 if lora else 2  # in forward passes; frozen weights need no gradient
-        with readable(self.transformer):
+        with readable(self.transformer), exact_products():  # TF32's rounding would pass for a difference
             yield
             if lora is not None:
                 lora.attach(self.transformer)

@@ -8,8 +8,10 @@ from lit_rlhf import UsageError
 from lit_rlhf.host import ModelSource
 from lit_rlhf.models.actor import Actor
 from lit_rlhf.models.critic import Critic
+from lit_rlhf.models.loading import load_model
+from lit_rlhf.models.matmul import exact_products
 from lit_rlhf.models.packing import agree
-from lit_rlhf.parallel.grid import ONE_PROCESS
+from lit_rlhf.parallel.grid import ONE_PROCESS, Grid
 from lit_rlhf.rollout import Prompt, Rollout, Sample, Scores
 from lit_rlhf.training.batching import Batching
 from lit_rlhf.training.passes import Passes
@@ -57,6 +59,29 @@ def test_a_head_that_is_more_than_a_matrix_takes_the_plain_path(tiny, monkeypatc
     ours, theirs = (torch.autograd.grad(each.sum(), weight, retain_graph=True) for each in (stats.logprobs, expected))
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
     assert torch.autograd.grad(stats.entropy.sum(), weight)[0].isfinite().all()
+
+
+@pytest.mark.parametrize("by_backend", [False, True])
+def test_probes_run_without_tf32_and_leave_it_on(tiny, monkeypatch, by_backend):
+    matmul, seen = torch.backends.cuda.matmul, set()
+    change_output(
+        monkeypatch, LlamaModel, "last_hidden_state", lambda states: seen.add(matmul.fp32_precision) or states
+    )
+    with exact_products():  # it undoes what the test sets
+        if by_backend:
+            matmul.fp32_precision = "tf32"
+        else:
+            torch.set_float32_matmul_precision("high")
+        Actor(ModelSource(tiny("llama")))
+
+        assert (seen, matmul.fp32_precision) == ({"ieee"}, "tf32")
+        assert by_backend or torch.get_float32_matmul_precision() == "high"
+
+
+@pytest.mark.parametrize(("is_sharded", "device"), [(False, "meta"), (True, "cpu")])
+def test_a_model_goes_to_its_device_for_the_probes_unless_it_may_not_fit(tiny, is_sharded, device):
+    grid = Grid(torch.device("meta"), is_sharded=is_sharded)
+    assert load_model(AutoModelForCausalLM, ModelSource(tiny("llama")), grid).device.type == device
 
 
 def test_nothing_agrees_with_infinity():

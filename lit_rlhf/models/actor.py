@@ -11,7 +11,7 @@ from lit_rlhf.errors import UsageError, warn
 from lit_rlhf.host import ModelSource
 from lit_rlhf.models.head import LazyLogits, TokenStats, token_stats
 from lit_rlhf.models.layout import Layout, Sequences, padded
-from lit_rlhf.models.loading import load_model
+from lit_rlhf.models.loading import backbone_of, load_model
 from lit_rlhf.models.lora import Lora, adapters_off
 from lit_rlhf.models.matmul import exact_products
 from lit_rlhf.models.network import Network
@@ -31,12 +31,16 @@ class Actor(Network):
         self.lm = load_model(AutoModelForCausalLM, source, grid)
         with self._inspecting(lora):
             self.head_is_separable = self._probe_head()
-            self.packing = Packing.probe(self.lm.base_model, None if self.head_is_separable else self._all_logprobs)
+            self.packing = Packing.probe(self.backbone, None if self.head_is_separable else self._all_logprobs)
             self._unsplit_logprobs = self._logprobs_of_probe() if grid.team_size > 1 else None
 
     @property
     def transformer(self) -> PreTrainedModel:
         return self.lm
+
+    @property
+    def backbone(self) -> PreTrainedModel:
+        return backbone_of(self.lm)
 
     def forward(
         self,
@@ -76,7 +80,7 @@ class Actor(Network):
         head, config = self.lm.get_output_embeddings(), self.lm.config.get_text_config()
         scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
         cap = getattr(config, "final_logit_softcapping", None) or getattr(config, "logits_soft_cap", None)
-        return LazyLogits(hidden_states(self.lm.base_model, layout), head.weight, head.bias, scale, cap)
+        return LazyLogits(hidden_states(self.backbone, layout), head.weight, head.bias, scale, cap)
 
     def _full_logits(self, layout: Layout) -> LazyLogits:
         return LazyLogits(layout.read(self.lm(**layout.inputs, use_cache=False).logits))

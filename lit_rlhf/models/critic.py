@@ -9,7 +9,15 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceCl
 from lit_rlhf.errors import UsageError
 from lit_rlhf.host import ModelSource
 from lit_rlhf.models.layout import Sequences
-from lit_rlhf.models.loading import explained, find_file, load_causal_config, load_config, load_model, load_tokenizer
+from lit_rlhf.models.loading import (
+    backbone_of,
+    explained,
+    find_file,
+    load_causal_config,
+    load_config,
+    load_model,
+    load_tokenizer,
+)
 from lit_rlhf.models.lora import Lora
 from lit_rlhf.models.network import Network
 from lit_rlhf.models.packing import Packing, hidden_states
@@ -56,9 +64,9 @@ def _load(source: ModelSource, grid: Grid) -> tuple[PreTrainedModel, dict[str, T
     model = load_model(AutoModelForSequenceClassification if is_scorer else AutoModelForCausalLM, source, grid)
     output = getattr(model, "score", None) if is_scorer else model.get_output_embeddings()
     if is_scorer and isinstance(output, nn.Linear) and output.out_features == 1:
-        return model.base_model, {name: whole(tensor).clone() for name, tensor in output.state_dict().items()}
+        return backbone_of(model), {name: whole(tensor).clone() for name, tensor in output.state_dict().items()}
     width = getattr(output, "in_features", config.get_text_config().hidden_size)
-    return model.base_model, {"weight": torch.zeros(1, width)}
+    return backbone_of(model), {"weight": torch.zeros(1, width)}
 
 
 def check_critic(critic: ModelSource, policy: ModelSource) -> None:

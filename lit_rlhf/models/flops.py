@@ -9,7 +9,7 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from lit_rlhf.models.layout import Sequences
-from lit_rlhf.models.loading import layer_configs
+from lit_rlhf.models.loading import backbone_of, layer_configs
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Flops:
     @classmethod
     def of(cls, model: PreTrainedModel) -> Self:
         config, head = model.config.get_text_config(), model.get_output_embeddings()
-        parts = [part for part in model.base_model.modules() if not isinstance(part, nn.Embedding)]
+        parts = [part for part in backbone_of(model).modules() if not isinstance(part, nn.Embedding)]
         matrices = [weight for part in parts for weight in part.parameters(recurse=False) if weight.dim() > 1]
         visited = getattr(config, "num_experts_per_tok", None)  # experts are stacked in one tensor
         numbers = sum(w[0].numel() * visited if w.dim() == 3 and visited else w.numel() for w in matrices)

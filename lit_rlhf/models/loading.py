@@ -105,6 +105,12 @@ def load_model(
     return model if grid.is_sharded and not is_staged else model.to(grid.device)
 
 
+def backbone_of(model: PreTrainedModel) -> PreTrainedModel:
+    """The transformer under the head. Llama 4 names it wrongly, so that its `base_model` is the whole model."""
+    inner = getattr(model, "model", None)
+    return inner if model.base_model is model and isinstance(inner, PreTrainedModel) else model.base_model
+
+
 def fuse_activations(model: nn.Module) -> None:
     """GPT-2 and its kin spell their GELU out in eight operations, each of which keeps a tensor."""
     for name, part in list(model.named_modules()):

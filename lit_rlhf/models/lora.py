@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from lit_rlhf.errors import UsageError, require_positive, suggest
+from lit_rlhf.models.loading import backbone_of
 from lit_rlhf.parallel.fsdp import whole
 
 _ADAPTER = "default"
@@ -40,9 +41,8 @@ class Lora:
         """A model on the meta device will do."""
         from peft import LoraConfig
 
-        inner = set(model.base_model.modules())
-        kinds = (nn.Linear, Conv1D)
-        layers = {name: part for name, part in model.named_modules() if isinstance(part, kinds) and part in inner}
+        inner = set(backbone_of(model).modules())
+        layers = {name: part for name, part in model.named_modules() if _is_adaptable(part) and part in inner}
         for target in self.targets:
             if not any(f".{name}".endswith(f".{target}") for name in layers):
                 known = sorted({name.rpartition(".")[2] for name in layers})
@@ -64,6 +64,11 @@ class Lora:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
             inject_adapter_in_model(self.peft_config(model), model, _ADAPTER)
+
+
+def _is_adaptable(layer: nn.Module) -> bool:
+    """Some subclasses of `Linear` return more than its product, or another one."""
+    return isinstance(layer, (nn.Linear, Conv1D)) and not type(layer).__name__.endswith(("Router", "GroupedLinear"))
 
 
 def adapted_layers(model: nn.Module) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from lit_rlhf.errors import UsageError
 from lit_rlhf.host import ModelSource
 from lit_rlhf.models.flops import Flops
 from lit_rlhf.models.layout import Layout, Sequences
-from lit_rlhf.models.loading import load_skeleton
+from lit_rlhf.models.loading import backbone_of, load_skeleton
 from lit_rlhf.models.lora import Lora
 from lit_rlhf.models.matmul import exact_products
 from lit_rlhf.models.onednn import restore_products, speed_up_products
@@ -41,7 +41,7 @@ class Network(nn.Module):
 
     def place(self, grid: Grid) -> None:
         """Move to the device, or into this rank's shards."""
-        backbone = self.transformer.base_model
+        backbone = backbone_of(self.transformer)
         if grid.sequence_size > 1:
             if not self.packing.longest:
                 raise UsageError(f"sequence_parallel_size must be 1, as {self.source.name} cannot be packed.")
@@ -105,9 +105,9 @@ def check_network(source: ModelSource, grid: Grid, lora: Lora | None) -> None:
         return
     skeleton = load_skeleton(source)
     if grid.tensor_size > 1:
-        check_tensor_parallel(skeleton.base_model, grid.tensor_size)
+        check_tensor_parallel(backbone_of(skeleton), grid.tensor_size)
     if grid.sequence_size > 1:
-        check_sequence_parallel(skeleton.base_model)
+        check_sequence_parallel(backbone_of(skeleton))
     if lora is not None:
         lora.peft_config(skeleton)
 

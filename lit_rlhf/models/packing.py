@@ -111,7 +111,10 @@ def _obstacle_by_design(backbone: PreTrainedModel) -> str | None:
     """What a trial could miss: a window or bias beyond its reach, or a leak that starts small and grows in training."""
     if not backbone.is_backend_compatible():
         return "it has attention code of its own"
-    others = set(getattr(backbone.config.get_text_config(), "layer_types", None) or ()) - _PACKABLE_LAYERS
+    config = backbone.config.get_text_config()
+    if getattr(config, "attn_temperature_tuning", False):
+        return "its attention is scaled by the place in the row"
+    others = set(getattr(config, "layer_types", None) or ()) - _PACKABLE_LAYERS
     return f"it has {min(others)} layers" if others else None
 
 

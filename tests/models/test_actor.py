@@ -10,6 +10,7 @@ from lit_rlhf.host import ModelSource
 from lit_rlhf.models.actor import Actor
 from lit_rlhf.models.critic import Critic
 from lit_rlhf.models.layout import Sequences, packed
+from lit_rlhf.models.lora import Lora
 from tests.tiny import ARCHITECTURES, EOS, ODD_ARCHITECTURES, build_model, variety
 
 # The stop token, which is also the pad token, stands inside a prompt too.
@@ -77,3 +78,14 @@ def test_a_critic_from_a_reward_model_starts_at_its_scores(tmp_path, architectur
     for row, (prompt, response) in enumerate(zip(BATCH.prompts, BATCH.responses, strict=True)):
         expected = [scorer(torch.tensor([prompt + response[:t]])).logits[0, 0] for t in range(len(response))]
         torch.testing.assert_close(values[row, : len(response)], torch.stack(expected))
+
+
+@pytest.mark.filterwarnings("ignore:.*scaled by the place in the row")
+def test_llama_4_has_a_backbone_for_the_critic_and_the_chunked_head(tmp_path, monkeypatch):
+    shape = ARCHITECTURES["llama"] | {"no_rope_layer_interval": 2, "num_local_experts": 2, "intermediate_size_mlp": 32}
+    monkeypatch.setitem(ODD_ARCHITECTURES, "llama4_text", shape)
+    source = ModelSource(build_model(tmp_path, "llama4_text"))
+    actor = Actor(source, lora=Lora(2, 4.0))
+
+    assert actor.head_is_separable and not actor.packing.longest and Critic(source)(BATCH).shape == (4, 5)
+    torch.testing.assert_close(actor(BATCH).logprobs, one_by_one(actor.lm, 1.0))

@@ -7,7 +7,10 @@ from lit_rlhf import UsageError
 from lit_rlhf.callbacks import ReferenceReset, Rollback
 from lit_rlhf.cli import main
 from lit_rlhf.conditions import Above
+from lit_rlhf.host import ModelSource
+from lit_rlhf.models.actor import Actor
 from lit_rlhf.models.layout import Sequences
+from lit_rlhf.models.lora import Lora, adapted_layers
 from lit_rlhf.parallel.untrusted import TensorReader
 from tests.tiny import Gradients, build_model, variety
 
@@ -81,3 +84,9 @@ def test_adapters_are_not_merged_into_other_weights(fit, tmp_path, capsys):
 
     assert main(["export", str(run.folder), str(tmp_path / "out"), "--base", other]) == 2
     assert "other weights" in capsys.readouterr().err and not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("architecture", ["phimoe", "qwen3_moe"])
+def test_routers_get_no_adapter(tiny, architecture):
+    actor = Actor(ModelSource(tiny(architecture)), lora=Lora(2, 4.0))
+    assert {name.rpartition(".")[2] for name in adapted_layers(actor)} == {"q_proj", "k_proj", "v_proj", "o_proj"}

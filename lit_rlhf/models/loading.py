@@ -35,7 +35,10 @@ _ROUTER_MODEL, _ROUTER_OPTION = "phimoe", "router_jitter_noise"
 
 def load_config(source: ModelSource) -> PreTrainedConfig:
     with explained(source):
-        return AutoConfig.from_pretrained(source.name, trust_remote_code=source.trust_remote_code)
+        config = AutoConfig.from_pretrained(source.name, trust_remote_code=source.trust_remote_code)
+    if getattr(config, "attn_logit_softcapping", None):  # as in Gemma 2. SDPA drops the cap, and vLLM does not
+        config._attn_implementation = "eager"
+    return config
 
 
 def load_causal_config(source: ModelSource) -> PreTrainedConfig:
@@ -45,6 +48,8 @@ def load_causal_config(source: ModelSource) -> PreTrainedConfig:
     is_known = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in getattr(config, "auto_map", {})
     if is_encoder or config.is_encoder_decoder or not is_known:
         raise UsageError(f"{source.name} is a {config.model_type} model, not a causal language model.")
+    if getattr(config, "quantization_config", None):
+        raise UsageError(f"{source.name} is quantised, which cannot be trained. Use its bfloat16 or float32 release.")
     return config
 
 
@@ -150,6 +155,10 @@ def stop_token_ids(source: ModelSource, tokenizer: PreTrainedTokenizerBase) -> f
 def layer_configs(config: PreTrainedConfig) -> list[PreTrainedConfig]:
     """One for each layer where they differ, as in Gemma 4, whose own config then refuses to answer. Else just it."""
     return list(config.per_layer_config) if getattr(config, "is_heterogeneous", False) else [config]
+
+
+def layer_types(config: PreTrainedConfig) -> set[str]:
+    return set(getattr(config.get_text_config(), "layer_types", None) or ())
 
 
 def context_length(config: PreTrainedConfig) -> int | None:

@@ -12,7 +12,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from lit_rlhf.errors import UsageError, first_line, warn
 from lit_rlhf.models.attention import use_own_attention
 from lit_rlhf.models.layout import Layout, Sequences, packed, padded
-from lit_rlhf.models.loading import layer_configs
+from lit_rlhf.models.loading import layer_configs, layer_types
 from lit_rlhf.rollout import TokenIds
 
 # Two trees of unequal depth: any leak between branches or trees, or a wrong position, shows.
@@ -111,10 +111,9 @@ def _obstacle_by_design(backbone: PreTrainedModel) -> str | None:
     """What a trial could miss: a window or bias beyond its reach, or a leak that starts small and grows in training."""
     if not backbone.is_backend_compatible():
         return "it has attention code of its own"
-    config = backbone.config.get_text_config()
-    if getattr(config, "attn_temperature_tuning", False):
+    if getattr(backbone.config.get_text_config(), "attn_temperature_tuning", False):
         return "its attention is scaled by the place in the row"
-    others = set(getattr(config, "layer_types", None) or ()) - _PACKABLE_LAYERS
+    others = layer_types(backbone.config) - _PACKABLE_LAYERS
     return f"it has {min(others)} layers" if others else None
 
 

@@ -7,6 +7,7 @@ from lit_rlhf.engines import Request, Sampling, TorchEngine, kv_cache, torch_eng
 from lit_rlhf.host import ModelSource
 from lit_rlhf.models import onednn
 from lit_rlhf.models.weights import ModelWeights
+from tests.models.test_actor import plain_model
 from tests.tiny import ARCHITECTURES, EOS, build_model
 
 REQUESTS = [Request(prompt, seed) for seed, prompt in enumerate([(3,), (4, EOS, 6, 7, 8, 9), (5, 3)] * 4)]
@@ -19,9 +20,9 @@ def assert_drawn_from(model, completions):
         torch.testing.assert_close(torch.tensor(done.logprobs), expected, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("architecture", [*ARCHITECTURES, "deepseek_v32"])
 def test_logprobs_are_the_models(tiny, architecture, recwarn):
-    model = AutoModelForCausalLM.from_pretrained(tiny(architecture)).requires_grad_(False)
+    model = plain_model(tiny(architecture)).requires_grad_(False)
     engine = TorchEngine(batch_responses=5)
     engine.start(ModelSource(tiny(architecture)), torch.device("cpu"), 64)
     engine.load_weights(ModelWeights(model))

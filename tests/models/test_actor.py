@@ -3,9 +3,9 @@ from dataclasses import replace
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
 
-from lit_rlhf.errors import UsageWarning
+from lit_rlhf.errors import UsageError, UsageWarning
 from lit_rlhf.host import ModelSource
 from lit_rlhf.models.actor import Actor
 from lit_rlhf.models.critic import Critic
@@ -16,8 +16,13 @@ from tests.tiny import ARCHITECTURES, EOS, ODD_ARCHITECTURES, build_model, varie
 # The stop token, which is also the pad token, stands inside a prompt too.
 LONG, SHORT = (5, EOS, 7, 8, 9, 3), (4,)
 BATCH = Sequences((LONG, LONG, LONG, SHORT), ((5, 6, EOS), (EOS,), (9, 8, 7, 6, 5), (3, 4)), width=5)
-PADDED = {"mistral": "attention window", "deepseek_v32": "it has indexed_attention layers"}
+PADDED = {"mistral": "attention window", "deepseek_v32": "_attention layers"}
 PADDED |= dict.fromkeys(["bloom", "mamba", "lfm2", "jamba", "qwen3_next", "recurrent_gemma"], "cannot be packed")
+
+
+def plain_model(folder):
+    """With the attention that transformers spells out, since SDPA drops Gemma 2's cap."""
+    return AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
 
 
 def one_by_one(model, temperature):
@@ -33,7 +38,7 @@ def one_by_one(model, temperature):
     [*((name, False) for name in ARCHITECTURES | ODD_ARCHITECTURES), ("gpt2", True), ("llama", True)],
 )
 def test_logprobs_and_gradients_match_an_unpadded_pass(tiny, architecture, masks):
-    plain, mix = AutoModelForCausalLM.from_pretrained(tiny(architecture)), torch.linspace(0.1, 1, 20).view(4, 5)
+    plain, mix = plain_model(tiny(architecture)), torch.linspace(0.1, 1, 20).view(4, 5)
     expected = one_by_one(plain, 0.7)
     (expected * mix).sum().backward()
 
@@ -89,3 +94,14 @@ def test_llama_4_has_a_backbone_for_the_critic_and_the_chunked_head(tmp_path, mo
 
     assert actor.head_is_separable and not actor.packing.longest and Critic(source)(BATCH).shape == (4, 5)
     torch.testing.assert_close(actor(BATCH).logprobs, one_by_one(actor.lm, 1.0))
+
+
+def test_attention_logits_are_capped_where_the_model_says_so(tmp_path):
+    folder = build_model(tmp_path, "gemma2", attn_logit_softcapping=0.05)
+    torch.testing.assert_close(Actor(ModelSource(folder))(BATCH).logprobs, one_by_one(plain_model(folder), 1.0))
+
+
+def test_a_quantised_policy_is_refused(fit, tmp_path):
+    AutoConfig.for_model("llama", quantization_config={"quant_method": "fp8"}).save_pretrained(tmp_path / "fp8")
+    with pytest.raises(UsageError, match="is quantised"):
+        fit(policy=str(tmp_path / "fp8"))

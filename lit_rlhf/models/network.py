@@ -1,11 +1,12 @@
 """What the actor and the critic share: a transformer that may be packed, adapted and spread over ranks."""
 
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor.parallel import ParallelStyle
 from transformers import PreTrainedModel
 
 from lit_rlhf.errors import UsageError
@@ -46,10 +47,8 @@ class Network(nn.Module):
             if not self.packing.longest:
                 raise UsageError(f"sequence_parallel_size must be 1, as {self.source.name} cannot be packed.")
             attend_over_ranks(backbone, grid.sequence_mesh)
-        place(self, grid, tensor_plan(backbone) if grid.tensor_size > 1 else None)
+        place_model(self, grid, tensor_plan(backbone) if grid.tensor_size > 1 else None)
         self.grid = grid
-        if grid.device.type == "cpu":
-            speed_up_products(self)
 
     def checkpoint_activations(self) -> None:
         if not self.transformer.supports_gradient_checkpointing:
@@ -97,6 +96,13 @@ class Network(nn.Module):
         if layout.own is not None:
             flat = assemble(flat, layout.own, sum(map(len, sequences.responses)), self.grid.sequence_mesh)
         return sequences.pad(flat)
+
+
+def place_model(model: nn.Module, grid: Grid, plan: Mapping[nn.Module, ParallelStyle] | None = None) -> None:
+    """Put any model on its devices, with the fastest products there."""
+    place(model, grid, plan)
+    if grid.device.type == "cpu":
+        speed_up_products(model)
 
 
 def check_network(source: ModelSource, grid: Grid, lora: Lora | None) -> None:

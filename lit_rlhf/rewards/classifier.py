@@ -9,10 +9,9 @@ from transformers import AutoModelForSequenceClassification
 from lit_rlhf.errors import UsageError, require_choice, require_positive, warn
 from lit_rlhf.host import ModelSource
 from lit_rlhf.models.loading import context_length, load_config, load_model, load_tokenizer
-from lit_rlhf.models.onednn import speed_up_products
+from lit_rlhf.models.network import place_model
 from lit_rlhf.parallel import ranks
 from lit_rlhf.parallel.grid import Grid, active_grid
-from lit_rlhf.parallel.sharding import place
 from lit_rlhf.rewards.base import Reward
 from lit_rlhf.rollout import Prompt, Sample
 
@@ -65,9 +64,7 @@ class ClassifierReward(Reward):
         self.grid = active_grid().without_teams() if active_grid().device == device else Grid(device)
         self.is_sharded = self.grid.is_sharded
         self.model = load_model(AutoModelForSequenceClassification, self.source, self.grid).requires_grad_(False)
-        place(self.model.eval(), self.grid)
-        if device.type == "cpu":
-            speed_up_products(self.model)
+        place_model(self.model.eval(), self.grid)
         self.limit = min(self.tokenizer.model_max_length, context_length(self.model.config) or 2**31)
         # The end of a text holds the response, so a text that is too long loses its start.
         self.tokenizer.truncation_side = "left"
@@ -102,9 +99,7 @@ class ClassifierReward(Reward):
             text = prompt + sample.response
         else:
             text = "\n\n".join(message["content"] for message in [*prompt, answer])
-        ids = self.tokenizer(text, add_special_tokens=not templated, truncation=True, max_length=self.limit)[
-            "input_ids"
-        ]
+        ids = self.tokenizer.encode(text, add_special_tokens=not templated, truncation=True, max_length=self.limit)
         if len(ids) == self.limit:
             warn(f"{self.source.name} reads {self.limit} tokens at most; longer texts lose their start.")
         return ids or [self.tokenizer.eos_token_id or 0]

@@ -4,6 +4,7 @@ import os
 import socket
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from lit_rlhf.engines.base import Completion, Engine, Request, Sampling
 from lit_rlhf.engines.vllm_options import require_vllm, sampling_options, to_completion
 from lit_rlhf.errors import EngineError, UsageError, first_line, require_between, require_choice, require_positive
 from lit_rlhf.host import ModelSource, Weights
+from lit_rlhf.models.matmul import exact_products
 from lit_rlhf.parallel import ranks
 
 CPU_CACHE_BYTES = 2**30
@@ -21,8 +23,7 @@ _ROOM = "Lower gpu_memory_utilization, set offload_trainer, or use TorchEngine."
 
 # The trainer depends on these; the others pass through.
 _OURS = ("model", "dtype", "tensor_parallel_size", "logprobs_mode", "distributed_executor_backend", "enable_sleep_mode")
-# Dropping an engine destroys the default process group, which on several ranks is the trainer's.
-_KEPT_ALIVE: list[Any] = []
+_KEPT_ALIVE: list[Any] = []  # engines that `close` could not shut down
 
 
 class VLLMEngine(Engine):
@@ -31,7 +32,8 @@ class VLLMEngine(Engine):
     Args:
         gpu_memory_utilization: The share of each GPU that vLLM takes while it samples.
         tensor_parallel_size: Ranks that hold one engine together.
-        dtype: `float32`, `bfloat16`, `float16`, or `auto` for bfloat16 on a GPU and float32 on a CPU.
+        dtype: `float32`, `bfloat16`, `float16`, or `auto` for bfloat16 on a GPU (float16 on one that lacks it)
+            and float32 on a CPU.
         sleep: On a GPU, free vLLM's weights and KV cache while the trainer works.
         offload_trainer: On a GPU, move the trainer's weights and optimizer state to the host while it samples.
         options: Other arguments of `vllm.LLM`.
@@ -64,13 +66,18 @@ class VLLMEngine(Engine):
 
     def start(self, source: ModelSource, device: torch.device, longest: int) -> None:
         on_gpu = device.type != "cpu"
-        self._sleeps = self.sleep and on_gpu
-        self.dtype = getattr(torch, {"auto": "bfloat16" if on_gpu else "float32"}.get(self.dtype_name, self.dtype_name))
+        self._device, self._sleeps = device, self.sleep and on_gpu
+        self.dtype = _usual_dtype(device) if self.dtype_name == "auto" else getattr(torch, self.dtype_name)
         if self.llm is None:
             if on_gpu:
-                ranks.gather(lambda: self._require_room(device))
+                ranks.gather(self._require_room)
+            self._shares_group = dist.is_initialized()  # or else vLLM makes a process group of its own
             _set_environment()
             self.llm = _build(self._arguments(source, device, longest), device)
+        if (room := self.llm.model_config.max_model_len) < longest:  # by an option, or in an earlier stage
+            raise UsageError(
+                f"vLLM was started for {room} tokens, and this run needs {longest}. Set max_model_len in its options."
+            )
 
     def load_weights(self, weights: Weights) -> None:
         if not self.holds_weights:
@@ -111,20 +118,31 @@ class VLLMEngine(Engine):
             self.holds_weights = self._cache_is_awake = False
 
     def close(self) -> None:
-        if self.llm is not None and ranks.world_size() > 1:
+        if self.llm is None:
+            return
+        # A shutdown destroys the default process group, whoever made it.
+        if self._shares_group or not self._wake_for_shutdown():
             _KEPT_ALIVE.append(self.llm)
-        elif self.llm is not None:
+        else:
             self.llm.llm_engine.engine_core.shutdown()
             self.llm, self.holds_weights, self._cache_is_awake = None, True, True
 
-    def _require_room(self, device: torch.device) -> None:
+    def _wake_for_shutdown(self) -> bool:
+        """Whether there was room. Asleep, vLLM would unmap its memory twice, and fail the next engine with that."""
+        with suppress(UsageError, RuntimeError):
+            if not self._cache_is_awake:
+                self._require_room()
+                self.llm.wake_up()
+            return True
+        return False
+
+    def _require_room(self) -> None:
         """vLLM checks this too, but on each rank alone, while the others go on to wait for it."""
         torch.cuda.empty_cache()
-        free, total = torch.cuda.mem_get_info(device)
+        free, total = torch.cuda.mem_get_info(self._device)
         if free < self.gpu_memory_utilization * total:
-            raise UsageError(
-                f"vLLM needs {self.gpu_memory_utilization:.0%} of {device}, but {free / total:.0%} is free. {_ROOM}"
-            )
+            wanted = f"{self.gpu_memory_utilization:.0%} of {self._device}"
+            raise UsageError(f"vLLM needs {wanted}, but {free / total:.0%} is free. {_ROOM}")
 
     def _wake(self, part: str) -> None:
         torch.cuda.empty_cache()  # vLLM maps its own memory, and cannot use what torch has cached
@@ -139,15 +157,22 @@ class VLLMEngine(Engine):
             "load_format": "dummy",  # the trainer's weights follow at once
             "max_model_len": longest,
             "generation_config": "vllm",
+            "language_model_only": True,  # or a multimodal model needs its processor's files, and room for images
             "gpu_memory_utilization": self.gpu_memory_utilization,
         }
-        if device.index and not dist.is_initialized():
+        if device.index and not self._shares_group:
             defaults["device_ids"] = [device.index]
         if device.type == "cpu":
             defaults |= {"enforce_eager": True, "block_size": 32, "kv_cache_memory_bytes": CPU_CACHE_BYTES}
-        backend = "external_launcher" if dist.is_initialized() else "uni"
+        backend = "external_launcher" if self._shares_group else "uni"
         ours = (source.name, self.dtype, self.ranks_per_replica, "processed_logprobs", backend, self._sleeps)
         return defaults | self.options | dict(zip(_OURS, ours, strict=True))
+
+
+def _usual_dtype(device: torch.device) -> torch.dtype:
+    if device.type == "cpu":
+        return torch.float32
+    return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
 
 
 def _set_environment() -> None:
@@ -168,7 +193,7 @@ def _set_environment() -> None:
 def _build(arguments: dict[str, Any], device: torch.device) -> Any:
     """Start vLLM, and undo what that does to the process: seeds, matmul precision and `set_num_threads`."""
     set_num_threads, threads = torch.set_num_threads, torch.get_num_threads()
-    precision, local_rank = torch.get_float32_matmul_precision(), os.environ.get("LOCAL_RANK", "0")
+    local_rank = os.environ.get("LOCAL_RANK", "0")
     on_ranks = dist.is_initialized()  # asked first: in one process, vLLM makes a group of its own
     if on_ranks:
         # vLLM takes its local rank for its GPU's number, which under `devices: [2, 3]` it is not.
@@ -177,15 +202,14 @@ def _build(arguments: dict[str, Any], device: torch.device) -> Any:
             "LOCAL_RANK": local_rank if device.index is None else str(device.index),
         }
     try:
-        with isolate_rng():
+        with isolate_rng(), exact_products():
             from vllm import LLM
 
             return LLM(**arguments)
-    except (ValueError, TypeError, RuntimeError) as error:
+    except (ValueError, TypeError, RuntimeError, AssertionError) as error:
         raise UsageError(f"vLLM did not start: {' '.join(str(error).split()):.500}") from error
     finally:
         torch.set_num_threads = set_num_threads
         set_num_threads(threads)
-        torch.set_float32_matmul_precision(precision)
         if on_ranks:
             os.environ["LOCAL_RANK"] = local_rank

@@ -17,6 +17,7 @@ from lit_rlhf.conditions import Above
 from lit_rlhf.engines import Request, Sampling, TorchEngine, VLLMEngine, sampler, vllm_engine, vllm_options
 from lit_rlhf.engines.server_client import ServerClient
 from lit_rlhf.engines.weight_transfer import NCCLTransfer
+from lit_rlhf.host import ModelSource
 from lit_rlhf.models.weights import ModelWeights
 from lit_rlhf.truncation import Truncation
 from tests.tiny import PROMPTS, Gradients
@@ -31,7 +32,12 @@ class SleepyLLM:
     def __init__(self, source):
         self.engine, self.asleep, self.naps = TorchEngine(), set(), 0
         self.engine.start(source, torch.device("cpu"), 64)
-        self.llm_engine = SimpleNamespace(engine_core=SimpleNamespace(shutdown=lambda: None))
+        self.llm_engine, self.is_shut_down = SimpleNamespace(engine_core=self), False
+        self.model_config = SimpleNamespace(max_model_len=64)
+
+    def shutdown(self):
+        assert not self.asleep
+        self.is_shut_down = True
 
     def sleep(self, level):
         assert level == 2 and not self.asleep
@@ -39,8 +45,9 @@ class SleepyLLM:
         for parameter in self.engine.model.parameters():
             parameter.data = torch.zeros_like(parameter)
 
-    def wake_up(self, tags):
-        self.asleep.remove(*tags)
+    def wake_up(self, tags=("weights", "kv_cache")):
+        assert self.asleep >= set(tags)
+        self.asleep -= set(tags)
 
     def collective_rpc(self, method, kwargs):
         assert self.asleep == {"kv_cache"}
@@ -90,6 +97,46 @@ def test_a_sleeping_engine_and_an_offloaded_trainer_keep_their_weights(fit, monk
     assert parked == [True] * 7 + [False] * 7  # three rollouts, and two validations of two batches
     assert engines[0].naps == 1 + 7 and max(offloaded.column("kl/engine")) < 1e-8
     torch.testing.assert_close(offloaded.weights(), plain.weights(), atol=0, rtol=0)
+
+
+@pytest.fixture
+def on_a_gpu(tiny, monkeypatch):
+    """Starts a `VLLMEngine` around a `SleepyLLM`, on a GPU that is half free and lacks bfloat16."""
+    monkeypatch.setattr(vllm_engine, "_build", lambda arguments, _: SleepyLLM(ModelSource(arguments["model"])))
+    monkeypatch.setattr(vllm_engine, "_set_environment", lambda: None)
+    monkeypatch.setattr(vllm_engine, "dist", SimpleNamespace(is_initialized=lambda: False))
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (1, 2))
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: including_emulation)
+
+    def start(longest=64):
+        engine = VLLMEngine()
+        engine.start(ModelSource(tiny()), GPU, longest)
+        return engine
+
+    return start
+
+
+@pytest.mark.parametrize("has_room", [True, False])
+def test_an_engine_is_never_shut_down_in_its_sleep(on_a_gpu, monkeypatch, has_room):
+    engine = on_a_gpu()
+    llm = engine.llm
+    engine.rest()
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (int(has_room), 2))
+    engine.close()
+    assert (llm.is_shut_down, bool(llm.asleep)) == (has_room, not has_room)
+
+
+def test_an_engine_spares_the_process_group_of_a_trainer_with_one_rank(on_a_gpu, monkeypatch):
+    monkeypatch.setattr(vllm_engine, "dist", SimpleNamespace(is_initialized=lambda: True))
+    engine = on_a_gpu()
+    engine.close()
+    assert not engine.llm.is_shut_down
+
+
+def test_an_old_gpu_samples_in_float16_and_too_short_a_context_is_refused(on_a_gpu):
+    assert on_a_gpu().dtype == torch.float16
+    with pytest.raises(UsageError, match="started for 64 tokens, and this run needs 65"):
+        on_a_gpu(longest=65)
 
 
 class Skewed(TorchEngine):

@@ -17,7 +17,7 @@ from lit_rlhf.engines.server_client import ServerClient
 from lit_rlhf.host import ModelSource
 from tests.engines.server import KEY, KEY_VARIABLE, serve
 from tests.parallel.launch import launch, report
-from tests.tiny import Run, read_jsonl, read_metrics, write_jsonl
+from tests.tiny import Run, read_jsonl, read_metrics, variety, write_jsonl
 
 # Longer than a block of the prefix cache, and the same in every iteration.
 PROMPTS = [" ".join("abcdefghijklm"[(row + at * at) % 13] for at in range(65 + row)) for row in range(2)]
@@ -29,10 +29,6 @@ def train(folder, policy, engine, model=(), data=(), **options):
     model = {"algorithm": "grpo", "actor_lr": 3e-3} | dict(model)
     data = files | {"engine": engine, "rewards": [variety], "temperature": 0.7} | dict(data)
     return Run(folder, policy, model, data, **{"max_steps": 4, "val_check_interval": 2} | options)
-
-
-def variety(response):
-    return len(set(response.split()))
 
 
 def engine_kls(folder):

@@ -15,7 +15,18 @@ from lit_rlhf.rollout import Prompt
 from lit_rlhf.sampling import turns as turns_module
 from lit_rlhf.sampling.turns import Turns
 from lit_rlhf.training.experience import Credit
-from tests.tiny import EOS, PROMPTS, ROOT, WORDS, Gradients, build_model, build_tokenizer, read_jsonl, read_metrics
+from tests.tiny import (
+    EOS,
+    PROMPTS,
+    ROOT,
+    WORDS,
+    Gradients,
+    build_model,
+    build_tokenizer,
+    read_jsonl,
+    read_metrics,
+    variety,
+)
 
 A, B, K = map(WORDS.index, "abk")
 
@@ -29,11 +40,12 @@ async def with_tool(episode):
         episode.columns["tokens"] = len(episode.ids)
 
 
-def variety(response, tokens=0):
-    return len(set(response.split())) + tokens / 10
+def variety_and_length(response, tokens=0):
+    """It reads the column that `with_tool` adds."""
+    return variety(response) + tokens / 10
 
 
-TOOLS = {"rollout_function": with_tool, "rewards": [variety], "samples_per_prompt": 3, "max_new_tokens": 10}
+TOOLS = {"rollout_function": with_tool, "rewards": [variety_and_length], "samples_per_prompt": 3, "max_new_tokens": 10}
 
 
 def play(function, episodes=1, script=(A, B, EOS), limit=12, longest=99, tokenizer=None, iterations=1):

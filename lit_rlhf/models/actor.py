@@ -11,8 +11,9 @@ from lit_rlhf.errors import UsageError, warn
 from lit_rlhf.host import ModelSource
 from lit_rlhf.models.head import LazyLogits, TokenStats, token_stats
 from lit_rlhf.models.layout import Layout, Sequences, padded
-from lit_rlhf.models.loading import load_model
+from lit_rlhf.models.loading import backbone_of, load_model
 from lit_rlhf.models.lora import Lora, adapters_off
+from lit_rlhf.models.matmul import exact_products
 from lit_rlhf.models.network import Network
 from lit_rlhf.models.packing import PROBE, Packing, agree, hidden_states
 from lit_rlhf.parallel.grid import ONE_PROCESS, Grid
@@ -30,12 +31,16 @@ class Actor(Network):
         self.lm = load_model(AutoModelForCausalLM, source, grid)
         with self._inspecting(lora):
             self.head_is_separable = self._probe_head()
-            self.packing = Packing.probe(self.lm.base_model, None if self.head_is_separable else self._all_logprobs)
+            self.packing = Packing.probe(self.backbone, None if self.head_is_separable else self._all_logprobs)
             self._unsplit_logprobs = self._logprobs_of_probe() if grid.team_size > 1 else None
 
     @property
     def transformer(self) -> PreTrainedModel:
         return self.lm
+
+    @property
+    def backbone(self) -> PreTrainedModel:
+        return backbone_of(self.lm)
 
     def forward(
         self,
@@ -64,9 +69,8 @@ class Actor(Network):
         super().place(grid)
         # A plan or an attention of a new kind could go wrong without an error.
         tolerance = 1e-4 if grid.dtype == torch.float32 else 0.1
-        if self._unsplit_logprobs is not None and not agree(
-            self._logprobs_of_probe(), self._unsplit_logprobs, tolerance
-        ):
+        unsplit = self._unsplit_logprobs
+        if unsplit is not None and not agree(self._logprobs_of_probe(), unsplit, tolerance):
             raise UsageError(
                 f"Split over ranks, {self.source.name} gives other log-probs than whole. "
                 "Set tensor_parallel_size and sequence_parallel_size to 1."
@@ -76,7 +80,7 @@ class Actor(Network):
         head, config = self.lm.get_output_embeddings(), self.lm.config.get_text_config()
         scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
         cap = getattr(config, "final_logit_softcapping", None) or getattr(config, "logits_soft_cap", None)
-        return LazyLogits(hidden_states(self.lm.base_model, layout), head.weight, head.bias, scale, cap)
+        return LazyLogits(hidden_states(self.backbone, layout), head.weight, head.bias, scale, cap)
 
     def _full_logits(self, layout: Layout) -> LazyLogits:
         return LazyLogits(layout.read(self.lm(**layout.inputs, use_cache=False).logits))
@@ -86,6 +90,7 @@ class Actor(Network):
         return self._full_logits(layout)[:].log_softmax(-1).clamp(min=-100)
 
     @torch.no_grad()
+    @exact_products()
     def _logprobs_of_probe(self) -> Tensor:
         return self(PROBE).logprobs
 

@@ -1,19 +1,21 @@
 """What the actor and the critic share: a transformer that may be packed, adapted and spread over ranks."""
 
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor.parallel import ParallelStyle
 from transformers import PreTrainedModel
 
 from lit_rlhf.errors import UsageError
 from lit_rlhf.host import ModelSource
 from lit_rlhf.models.flops import Flops
 from lit_rlhf.models.layout import Layout, Sequences
-from lit_rlhf.models.loading import load_skeleton
+from lit_rlhf.models.loading import backbone_of, load_skeleton
 from lit_rlhf.models.lora import Lora
+from lit_rlhf.models.matmul import exact_products
 from lit_rlhf.models.onednn import restore_products, speed_up_products
 from lit_rlhf.models.packing import Packing
 from lit_rlhf.models.recompute import recomputing_cheap_activations
@@ -40,15 +42,13 @@ class Network(nn.Module):
 
     def place(self, grid: Grid) -> None:
         """Move to the device, or into this rank's shards."""
-        backbone = self.transformer.base_model
+        backbone = backbone_of(self.transformer)
         if grid.sequence_size > 1:
             if not self.packing.longest:
                 raise UsageError(f"sequence_parallel_size must be 1, as {self.source.name} cannot be packed.")
             attend_over_ranks(backbone, grid.sequence_mesh)
-        place(self, grid, tensor_plan(backbone) if grid.tensor_size > 1 else None)
+        place_model(self, grid, tensor_plan(backbone) if grid.tensor_size > 1 else None)
         self.grid = grid
-        if grid.device.type == "cpu":
-            speed_up_products(self)
 
     def checkpoint_activations(self) -> None:
         if not self.transformer.supports_gradient_checkpointing:
@@ -73,7 +73,7 @@ class Network(nn.Module):
         """Probe the plain model in here. Adapters are added afterwards."""
         self.fingerprint, self._flops = _fingerprint(self.transformer), Flops.of(self.transformer)
         self._backward_cost = 1 if lora else 2  # in forward passes; frozen weights need no gradient
-        with readable(self.transformer):
+        with readable(self.transformer), exact_products():  # TF32's rounding would pass for a difference
             yield
             if lora is not None:
                 lora.attach(self.transformer)
@@ -98,15 +98,22 @@ class Network(nn.Module):
         return sequences.pad(flat)
 
 
+def place_model(model: nn.Module, grid: Grid, plan: Mapping[nn.Module, ParallelStyle] | None = None) -> None:
+    """Put any model on its devices, with the fastest products there."""
+    place(model, grid, plan)
+    if grid.device.type == "cpu":
+        speed_up_products(model)
+
+
 def check_network(source: ModelSource, grid: Grid, lora: Lora | None) -> None:
     """Refuse, without loading weights, a model that cannot be split or adapted in this way."""
     if grid.team_size == 1 and lora is None:
         return
     skeleton = load_skeleton(source)
     if grid.tensor_size > 1:
-        check_tensor_parallel(skeleton.base_model, grid.tensor_size)
+        check_tensor_parallel(backbone_of(skeleton), grid.tensor_size)
     if grid.sequence_size > 1:
-        check_sequence_parallel(skeleton.base_model)
+        check_sequence_parallel(backbone_of(skeleton))
     if lora is not None:
         lora.peft_config(skeleton)
 

@@ -3,6 +3,7 @@
 import io
 import pickle
 import shutil
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from torch.optim import Optimizer
 from lit_rlhf.errors import UsageError, first_line
 from lit_rlhf.parallel.fsdp import changing_state
 from lit_rlhf.parallel.storage import load_tensors, save_tensors, whole_folder, write_on_rank_zero
-from lit_rlhf.parallel.untrusted import TensorReader, require_intact
+from lit_rlhf.parallel.untrusted import INDEX_FILE, TensorReader, require_intact
 
 FORMAT_VERSION = 1
 STATE_FILE = "trainer.pt"
@@ -34,6 +35,7 @@ def read_trainer_state(folder: Path) -> dict[str, Any]:
         raise UsageError(
             f"{folder} has format version {state.get('format_version')}; this lit-rlhf reads {FORMAT_VERSION}."
         )
+    _require_same_index(folder, state.get("index_checksum"))
     return state
 
 
@@ -45,6 +47,19 @@ def read_state_file(file: Path) -> dict[str, Any]:
         raise UsageError(f"{file} holds more than tensors and plain values, and so is not loaded.") from error
     except (OSError, RuntimeError, EOFError, LookupError, ValueError, TypeError) as error:
         raise UsageError(f"The checkpoint {file} is damaged: {first_line(error)}.{_way_back(file.parent)}") from error
+
+
+def _require_same_index(folder: Path, checksum: int | None) -> None:
+    """A checkpoint may lack the checksum, which came later than the format."""
+    if checksum is not None and not ((folder / INDEX_FILE).is_file() and _index_checksum(folder) == checksum):
+        raise UsageError(
+            f"The checkpoint {folder} has a damaged index: it is missing, or differs from its checksum."
+            f"{_way_back(folder)}"
+        )
+
+
+def _index_checksum(folder: Path) -> int:
+    return zlib.crc32((folder / INDEX_FILE).read_bytes())
 
 
 def _way_back(damaged: Path) -> str:
@@ -81,7 +96,7 @@ class FolderCheckpoints(Strategy):
         state, folder = checkpoint | {"format_version": FORMAT_VERSION}, Path(self.broadcast(filepath))
         with whole_folder(folder) as draft:
             save_tensors(tensors, draft)
-            write_on_rank_zero(lambda: _write_state(state, draft / STATE_FILE), folder)
+            write_on_rank_zero(lambda: _write_state(state, draft), folder)
 
     def load_checkpoint(self, checkpoint_path: str | Path, weights_only: bool | None = None) -> dict[str, Any]:
         folder = Path(checkpoint_path)
@@ -107,7 +122,7 @@ class FolderCheckpoints(Strategy):
             shutil.rmtree(filepath, ignore_errors=True)
 
 
-def _write_state(state: dict[str, Any], file: Path) -> None:
+def _write_state(state: dict[str, Any], folder: Path) -> None:
     serialized = io.BytesIO()  # straight to a full disk, torch would raise an error that does not say so
-    torch.save(state, serialized)
-    file.write_bytes(serialized.getbuffer())
+    torch.save(state | {"index_checksum": _index_checksum(folder)}, serialized)
+    (folder / STATE_FILE).write_bytes(serialized.getbuffer())

@@ -9,11 +9,12 @@ from typing import Any, BinaryIO
 
 import torch
 from torch.distributed.checkpoint import FileSystemReader
-from torch.distributed.checkpoint.metadata import Metadata, StorageMeta, TensorStorageMetadata
+from torch.distributed.checkpoint.metadata import Metadata, StorageMeta, TensorProperties, TensorStorageMetadata
 
 from lit_rlhf.errors import UsageError, first_line
 from lit_rlhf.parallel import ranks
 
+INDEX_FILE = ".metadata"
 _RECORDS = "Metadata MetadataIndex StorageMeta TensorStorageMetadata BytesStorageMetadata ChunkStorageMetadata"
 _ALLOWED = {
     "torch.distributed.checkpoint.metadata": {*_RECORDS.split(), "TensorProperties", "_MEM_FORMAT_ENCODING"},
@@ -23,13 +24,18 @@ _ALLOWED = {
 }
 
 
+class _Properties(TensorProperties):
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        super().__setstate__(state[:5])  # torch 2.16 adds strides, which an older one could not unpack
+
+
 class _RecordsOnly(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if module.partition(".")[0] == "pathlib" and name.endswith("Path"):
             return PurePath  # where it was saved
         if name not in _ALLOWED.get(module, ()):
             raise pickle.UnpicklingError(f"it refers to {module}.{name}, which no checkpoint needs")
-        return super().find_class(module, name)
+        return _Properties if name == "TensorProperties" else super().find_class(module, name)
 
 
 class TensorReader(FileSystemReader):
@@ -38,7 +44,7 @@ class TensorReader(FileSystemReader):
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
         folder = Path(self.path)
         try:
-            metadata = _RecordsOnly(io.BytesIO((folder / ".metadata").read_bytes())).load()
+            metadata = _RecordsOnly(io.BytesIO((folder / INDEX_FILE).read_bytes())).load()
             for index, place in metadata.storage_data.items():
                 if PurePath(place.relative_path).name != place.relative_path or place.transform_descriptors:
                     raise ValueError(f"{index.fqn} lies outside it, or is compressed")
@@ -78,7 +84,7 @@ class TensorReader(FileSystemReader):
 
 
 def _is_covered(entry: TensorStorageMetadata) -> bool:
-    """The index has no checksum, and torch would leave what no part covers as it was, without a word."""
+    """torch would leave what no part covers as it was, without a word."""
     edges = (edge for chunk in entry.chunks for edge in zip(chunk.offsets, chunk.sizes, entry.size, strict=True))
     is_inside = all(0 <= start <= start + length <= size for start, length, size in edges)
     return is_inside and sum(math.prod(chunk.sizes) for chunk in entry.chunks) == math.prod(entry.size)

@@ -3,6 +3,7 @@
 import os
 import pickle
 import random
+import re
 import resource
 import shutil
 
@@ -10,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 from lightning.pytorch import Callback
+from torch.distributed.checkpoint.metadata import TensorProperties
 
 from lit_rlhf import UsageError
 from lit_rlhf.callbacks import Rollback
@@ -121,6 +123,25 @@ def test_an_index_that_would_load_wrong_weights_is_refused(tmp_path, cause):
         read_tensors(tmp_path, "")
 
 
+def test_an_index_that_swaps_two_weights_is_refused_by_its_checksum(fit, folder):
+    file = folder / "checkpoints/step_000002/.metadata"
+    index = pickle.loads(file.read_bytes())
+    first, second = (place for key, place in index.storage_data.items() if re.match(r"actor.*ln_1.weight", key.fqn))
+    first.offset, second.offset = second.offset, first.offset
+    file.write_bytes(pickle.dumps(index))
+
+    with pytest.raises(UsageError, match=r"damaged index.*checksum. Move step_000002 away"):
+        fit(folder=folder, ckpt_path="last", max_steps=3)
+
+
+def test_an_index_with_a_later_torchs_fields_is_read(tmp_path, monkeypatch):
+    fields = TensorProperties.__getstate__
+    with monkeypatch.context() as patch:
+        patch.setattr(TensorProperties, "__getstate__", lambda self: (*fields(self), (4, 1)))
+        save_tensors({"a": torch.ones(3, 4)}, tmp_path)
+    assert read_tensors(tmp_path, "")["a"].sum() == 12
+
+
 class MakesFolder:
     def __init__(self, path):
         self.path = path
@@ -129,11 +150,16 @@ class MakesFolder:
         return os.mkdir, (str(self.path),)
 
 
-@pytest.mark.parametrize("file", [".metadata", "trainer.pt"])
-def test_loading_runs_no_code(fit, folder, file):
-    path, payload = folder / "checkpoints/step_000002" / file, MakesFolder(folder / "ran")
-    path.write_bytes(pickle.dumps(payload)) if file == ".metadata" else torch.save({"step": payload}, path)
-    with pytest.raises(UsageError, match=r"mkdir, which no checkpoint needs|more than tensors and plain values"):
+@pytest.mark.parametrize(
+    ("in_index", "cause"), [(True, "mkdir, which no checkpoint needs"), (False, "more than tensors and plain values")]
+)
+def test_loading_runs_no_code(fit, folder, in_index, cause):
+    checkpoint, payload = folder / "checkpoints/step_000002", MakesFolder(folder / "ran")
+    if in_index:
+        (checkpoint / ".metadata").write_bytes(pickle.dumps(payload))
+    change = {"index_checksum": None} if in_index else {"step": payload}
+    torch.save(torch.load(checkpoint / "trainer.pt") | change, checkpoint / "trainer.pt")
+    with pytest.raises(UsageError, match=cause):
         fit(folder=folder, ckpt_path="last")
     assert not (folder / "ran").exists()
 

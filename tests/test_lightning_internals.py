@@ -1,5 +1,7 @@
+import pytest
 from lightning.pytorch import Callback
 
+from lit_rlhf import RLHFModule
 from lit_rlhf.lightning_internals import validation_follows
 from lit_rlhf.logged import FreshMetrics
 from tests.tiny import PROMPTS
@@ -24,3 +26,14 @@ def test_steps_validations_and_fresh_values_are_as_we_assume(fit):
     assert watch.foretold == watch.validated == [3, 6]
     # A constant is new each time it is logged; a validation score only once.
     assert watch.read == [(step, "kl/coef", *["val/score"] * (step == 4)) for step in range(1, 7)]
+
+
+def test_the_module_knows_its_device_from_setup_and_stays_there(fit, monkeypatch):
+    """ShardedStrategy never moves the module, and so counts on Lightning to tell it."""
+
+    class Looks(Callback):
+        def setup(self, trainer, module, stage):
+            assert module._device is trainer.strategy.root_device
+
+    monkeypatch.setattr(RLHFModule, "cpu", lambda _: pytest.fail("it was moved to the host"))
+    fit(callbacks=[Looks()], max_steps=1)

@@ -18,6 +18,7 @@ from lit_rlhf.parallel.untrusted import TensorReader
 
 
 def save_tensors(tensors: Mapping[str, Tensor], folder: Path) -> None:
+    torch.cuda.empty_cache()  # NCCL makes new buffers for the first gather, outside torch's allocator
     with explained(f"Cannot write {folder}"):
         dcp.save(dict(tensors), checkpoint_id=folder, no_dist=world_size() == 1)
 

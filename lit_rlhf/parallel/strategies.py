@@ -18,7 +18,11 @@ PRECISIONS = {"32-true": torch.float32, "bf16-mixed": torch.bfloat16}
 
 
 class SingleProcessStrategy(FolderCheckpoints, SingleDeviceStrategy):
-    pass
+    def teardown(self) -> None:
+        """Lightning would move weights and moments to the host, which may lack the room, before the export."""
+        assert self.accelerator is not None
+        self.precision_plugin.teardown()
+        self.accelerator.teardown()
 
 
 class ShardedStrategy(FolderCheckpoints, ModelParallelStrategy):
@@ -60,8 +64,6 @@ class ShardedStrategy(FolderCheckpoints, ModelParallelStrategy):
         assert self.lightning_module is not None
         trainer = self.lightning_module.trainer
         self._failures = FailureWatch(lambda: trainer.interrupted, self._release_children)
-        if not any(True for _ in self.lightning_module.parameters()):
-            super().model_to_device()  # tells the module its device, while it has nothing to move
 
     def setup(self, trainer: Trainer) -> None:
         super().setup(trainer)

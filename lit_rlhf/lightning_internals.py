@@ -1,11 +1,17 @@
-"""Every private part of Lightning that this package touches. A test holds each of them."""
+"""The private parts of Lightning's trainer and module that this package touches. A test holds each of them."""
 
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.plugins.environments import ClusterEnvironment
 
 
 def is_attached(module: LightningModule) -> bool:
     """Whether it has a trainer. The public property raises if not."""
     return module._trainer is not None
+
+
+def cluster_environment(trainer: Trainer) -> ClusterEnvironment:
+    """The one that Lightning found or was given. A strategy for one process does not keep it."""
+    return trainer._accelerator_connector.cluster_environment
 
 
 def count_iteration(trainer: Trainer) -> None:

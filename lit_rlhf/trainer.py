@@ -11,6 +11,7 @@ from lit_rlhf.datamodule import RolloutDataModule
 from lit_rlhf.errors import UsageError, require_positive
 from lit_rlhf.history.config import without_secrets
 from lit_rlhf.host import PolicyHost
+from lit_rlhf.parallel.launch import check_launch
 from lit_rlhf.parallel.strategies import strategy_options
 from lit_rlhf.run.console import Console
 from lit_rlhf.run.folder import RunFolder
@@ -75,7 +76,8 @@ class RLHFTrainer(LoggingTrainer):
 
     def fit(self, model: LightningModule, *args: Any, ckpt_path: str | Path | None = None, **kwargs: Any) -> None:  # type: ignore[override]
         """As Lightning's. `ckpt_path="last"` resumes the run in the run folder, or starts it."""
-        checkpoint = self.run_folder.find_checkpoint(ckpt_path)
+        check_launch(self)
+        checkpoint = self.run_folder.choose_start(ckpt_path)
         claim = self.run_folder.claim(checkpoint, resuming=ckpt_path == "last")
         with claim if self.is_global_zero else nullcontext():
             # Before other ranks are launched, so that a mistake is reported once and at once.
@@ -83,6 +85,14 @@ class RLHFTrainer(LoggingTrainer):
                 if isinstance(data, RolloutDataModule) and isinstance(model, PolicyHost):
                     data.prepare(model)
             super().fit(model, *args, ckpt_path=checkpoint, **kwargs)  # type: ignore[misc]
+
+    def validate(self, *args: Any, ckpt_path: str | Path | None = None, **kwargs: Any) -> Any:  # type: ignore[override]
+        """As Lightning's. `ckpt_path` may be `last` or `best`, of the run folder."""
+        check_launch(self)
+        checkpoint = self.run_folder.find_checkpoint(ckpt_path)
+        if ckpt_path and checkpoint is None:
+            raise UsageError(f"The run folder {self.default_root_dir} has no checkpoint.")
+        return super().validate(*args, ckpt_path=checkpoint, **kwargs)  # type: ignore[misc]
 
 
 def _resolved(options: dict[str, Any]) -> dict[str, Any]:
@@ -93,12 +103,14 @@ def _resolved(options: dict[str, Any]) -> dict[str, Any]:
         options["max_epochs"] = 1
     options["logger"] = options["logger"] or False
     interval = options["val_check_interval"]
-    if isinstance(interval, int | float):
-        require_positive(val_check_interval=interval)
+    if not isinstance(interval, int | float | None):  # each rank would go by its own clock, and they would hang
+        raise UsageError(f"trainer.val_check_interval counts iterations, so it cannot be the time {interval}.")
+    require_positive(val_check_interval=interval)
     if options["check_val_every_n_epoch"] and interval == DEFAULTS["val_check_interval"]:
         options["val_check_interval"] = None  # by epoch, as asked
-    if options.get("accelerator", "auto") == "auto":
-        # Not Apple's MPS, which has no float64 for the advantages.
+    if options.get("accelerator") == "mps":
+        raise UsageError("Apple's MPS has no float64 for the advantages. Set trainer.accelerator to cpu.")
+    if options.get("accelerator", "auto") == "auto":  # which Lightning may take for MPS
         options["accelerator"] = "cuda" if torch.cuda.is_available() else "cpu"
     if options.get("precision") is None and options["accelerator"] in ("cuda", "gpu") and _gpu_has_bf16():
         options["precision"] = "bf16-mixed"

@@ -9,12 +9,14 @@ from lit_rlhf.checks.setup import Setup
 from lit_rlhf.datamodule import RolloutDataModule
 from lit_rlhf.errors import UsageError, suggest, warn
 from lit_rlhf.module import RLHFModule
+from lit_rlhf.parallel.launch import check_launch
 from lit_rlhf.parallel.strategies import grid_of
 from lit_rlhf.trainer import RLHFTrainer
 from lit_rlhf.training.validation import validation_metric_names
 
 
 def quick_check(module: RLHFModule, data: RolloutDataModule, trainer: RLHFTrainer) -> None:
+    check_launch(trainer)
     check_callbacks(module, trainer)
     check_layout(module, data, trainer)
     data.prepare(module)

@@ -67,7 +67,7 @@ class ConfiguredRun(LightningCLI):
         options = {**self.config_init.trainer, **ours, **kwargs}
         try:
             return RLHFTrainer(config=self._resolved_config(), **options)
-        except (ValueError, TypeError, OverflowError) as error:
+        except (ValueError, TypeError, OverflowError, RuntimeError) as error:  # the last for SLURM's --ntasks
             raise UsageError(first_line(error)) from error
 
     def _resolved_config(self) -> str:

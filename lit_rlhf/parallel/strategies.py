@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
+from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import ModelParallelStrategy, SingleDeviceStrategy, Strategy
 
 from lit_rlhf.errors import UsageError, first_line, require_choice, require_positive
@@ -105,7 +106,13 @@ def strategy_options(options: Mapping[str, Any]) -> dict[str, Any]:
     hardware = {name: options[name] for name in ("accelerator", "devices", "num_nodes") if name in options}
     try:
         # Only a Trainer knows what "auto" or "0,1" comes to on this machine.
-        plain = Trainer(logger=False, enable_checkpointing=False, enable_progress_bar=False, **hardware)
+        plain = Trainer(
+            logger=False,
+            enable_checkpointing=False,
+            enable_progress_bar=False,
+            plugins=LightningEnvironment(),
+            **hardware,
+        )
     except (ValueError, TypeError) as error:
         raise UsageError(f"Cannot use {hardware}: {first_line(error)}") from error
     processes = plain.num_devices * hardware.get("num_nodes", 1)
@@ -130,5 +137,5 @@ def grid_of(trainer: Trainer) -> Grid:
             f"RLHFModule runs on several ranks under FSDP2 alone, not under this {type(strategy).__name__}. "
             "Use lit_rlhf.RLHFTrainer, or strategy=lit_rlhf.ShardedStrategy()."
         )
-    grid.require_fit(trainer.world_size)
+    grid.require_fit(trainer.num_devices * trainer.num_nodes)
     return replace(grid, device=strategy.root_device, dtype=PRECISIONS[trainer.precision])

@@ -3,6 +3,7 @@
 import itertools
 import os
 import re
+import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -23,6 +24,10 @@ _SUBFOLDERS = ("rollouts", "validation", "checkpoints", "snapshots")
 class RunFolder:
     def __init__(self, path: str | Path | None) -> None:
         self.is_named = path is not None
+        self.start: Path | None = None  # the checkpoint that `fit` began from
+        self.is_resumable = False  # whether the same command would go on with this run
+        if re.match(r"\w{2,}://", str(path)):
+            raise UsageError(f"The run folder must be on a mounted file system, which {path} is not.")
         try:
             self.path = Path(path or Path("runs") / time.strftime("%Y%m%d-%H%M%S")).expanduser().absolute()
         except RuntimeError as error:  # an unknown ~user
@@ -55,7 +60,7 @@ class RunFolder:
                 link.symlink_to(checkpoint.name, target_is_directory=True)
 
     def require_shared(self) -> None:
-        """Refuse now, not at the first save, a folder that some node cannot see. Every rank must call this."""
+        """Refuse now, not at the first save, a folder that the nodes do not see alike. Every rank must call this."""
         marker = ranks.on_rank_zero(lambda: tempfile.mkdtemp(prefix=".shared-", dir=self.path))
 
         def is_visible() -> bool:
@@ -71,6 +76,18 @@ class RunFolder:
                 f"Rank {seen.index(False)} cannot see {self.path}. On several nodes, "
                 "trainer.default_root_dir must lie on a file system that they share."
             )
+        starts = ranks.gather(lambda: self.start.name if self.start else "no checkpoint")
+        if len(set(starts)) > 1:
+            raise UsageError(
+                f"The nodes would begin from {' and from '.join(sorted(set(starts)))}. Give them the same ckpt_path. "
+                f"If they have it, their views of {self.path} lag: start again in a minute."
+            )
+
+    def choose_start(self, ckpt_path: str | Path | None) -> Path | None:
+        """For `fit`, on every rank. Ranks that have met already go by what rank 0 finds."""
+        self.start = ranks.on_rank_zero(lambda: self.find_checkpoint(ckpt_path))
+        self.is_resumable = self.is_named and ckpt_path == "last"
+        return self.start
 
     def find_checkpoint(self, ckpt_path: str | Path | None) -> Path | None:
         """The checkpoint that `ckpt_path` means. `last` is none, in a folder that has none."""
@@ -93,7 +110,10 @@ class RunFolder:
         try:
             created = self._create()
             lock = FileLock(self.path / ".lock", blocking=False)
-            lock.acquire()
+            if _has_locks(self.path):
+                lock.acquire()
+            else:
+                warn(f"{self.path} is on a file system without locks, so nothing keeps a second run out of it.")
         except Timeout as error:
             raise UsageError(f"Another run is writing to {self.path}.") from error
         except (OSError, ValueError) as error:
@@ -104,7 +124,7 @@ class RunFolder:
             yield
         finally:
             with suppress(OSError):
-                (self.path / ".lock").unlink()
+                (self.path / ".lock").unlink(missing_ok=True)
                 if created:
                     self.path.rmdir()  # only if the run never began
             lock.release()
@@ -145,3 +165,17 @@ class RunFolder:
             f"{self.path} holds an earlier run ({found[0]}), which would be overwritten. "
             f"Choose another trainer.default_root_dir{advice}."
         )
+
+
+def _has_locks(folder: Path) -> bool:
+    """Lustre and NFS may be mounted without. filelock then fails, or leaves a file that outlasts a killed job."""
+    if sys.platform == "win32":
+        return True
+    import fcntl
+
+    with tempfile.TemporaryFile(dir=folder) as probe:
+        try:
+            fcntl.flock(probe, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            return False
+    return True

@@ -35,8 +35,8 @@ class Checkpoints(Checkpoint):
         self.best_step, self.best_score = 0, -math.inf
         self._saved_step = self._rolled_back_at = 0
 
-    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.num_nodes > 1:
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage == "fit" and trainer.num_nodes > 1:
             self.folder.require_shared()
 
     def on_sanity_check_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -100,7 +100,8 @@ class Checkpoints(Checkpoint):
         if received and not trainer.should_stop:
             if trainer.is_global_zero:
                 log.warning("Stopped by %s. %s", received.name, self._way_on(step) if step else "Nothing was trained.")
-            self.signals.requeue(received)
+            # The others wait, as SLURM may end the job when the first of them leaves.
+            ranks.on_rank_zero(lambda: self.signals.requeue(received, self.folder.is_resumable))
             raise SystemExit(128 + received)
 
     def _way_on(self, step: int) -> str:

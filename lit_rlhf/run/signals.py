@@ -12,6 +12,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 
 from lit_rlhf.errors import first_line
+from lit_rlhf.lightning_internals import cluster_environment
 from lit_rlhf.parallel import ranks
 
 log = logging.getLogger("lit_rlhf")
@@ -26,9 +27,7 @@ class StopSignals:
 
     def listen(self, trainer: Trainer) -> None:
         """Call this after Lightning has set its handlers. It puts the earlier ones back as it ends."""
-        cluster = getattr(trainer.strategy, "cluster_environment", None)
-        if cluster is None and SLURMEnvironment.detect():
-            cluster = SLURMEnvironment()
+        cluster = cluster_environment(trainer)
         slurm = cluster if isinstance(cluster, SLURMEnvironment) else None
         warning = slurm.requeue_signal if slurm else getattr(signal, "SIGUSR1", None)
         self._requeues_on = warning if slurm and slurm.auto_requeue else None
@@ -41,9 +40,12 @@ class StopSignals:
         number = max(ranks.gather(lambda: self._received))
         return signal.Signals(number) if number else None
 
-    def requeue(self, received: signal.Signals) -> None:
+    def requeue(self, received: signal.Signals, would_resume: bool) -> None:
         """Ask SLURM to start the job again, if that is what the signal was for."""
-        if received != self._requeues_on or ranks.rank():
+        if received != self._requeues_on:
+            return
+        if not would_resume:  # it would start afresh, and run out of time again, for ever
+            log.warning("The job is not requeued, which takes --trainer.default_root_dir and --ckpt_path last.")
             return
         array, task = os.environ.get("SLURM_ARRAY_JOB_ID"), os.environ.get("SLURM_ARRAY_TASK_ID")
         job = f"{array}_{task}" if array else os.environ.get("SLURM_JOB_ID", "")

@@ -36,7 +36,8 @@ def test_validate_scores_the_start_a_checkpoint_and_an_export(command, config):
     assert score("--ckpt_path", "run/checkpoints/step_000004") == pytest.approx(end)
     assert score("--ckpt_path", "last", "--trainer.default_root_dir", "run") == pytest.approx(end)
     assert score("--model.policy", "run/policy") == pytest.approx(end)
-    assert not Path("runs").exists()
+    assert score("--trainer.logger", "TensorBoardLogger") == pytest.approx(start)
+    assert sorted(path.name for path in Path().iterdir()) == ["run", config]
 
 
 @pytest.mark.parametrize(
@@ -63,6 +64,9 @@ def test_validate_scores_the_start_a_checkpoint_and_an_export(command, config):
         ("--data.rewards [GSM8KReward]", "has no ground truth"),
         ("--trainer.strategy ddp", "trainer.strategy is 'ddp'"),
         ("--trainer.val_check_interval 0", "val_check_interval must be above 0"),
+        ("--trainer.val_check_interval 00:01:00:00", "counts iterations"),
+        ("--trainer.accelerator mps", "Set trainer.accelerator to cpu"),
+        ("--trainer.default_root_dir s3://bucket/run", "mounted file system"),
         ("--trainer.devices 0", "devices"),
         ("--trainer.precision 16-true", "trainer.precision"),
         ("--trainer.gradient_clip_val 1", "Use model.max_grad_norm"),

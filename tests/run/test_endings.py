@@ -79,6 +79,7 @@ def test_under_slurm_one_nodes_warning_saves_all_and_requeues_the_job(config, tm
 
     def slurm(rank):
         task = {"PROCID": rank, "NODEID": rank, "LOCALID": 0, "NTASKS": 2, "NTASKS_PER_NODE": 1, "NNODES": 2}
+        task["STEP_ID"] = 0
         variables = {f"SLURM_{name}": str(value) for name, value in task.items()}
         return variables | {"SLURM_JOB_ID": "77", "SLURM_JOB_NAME": "rlhf", "PATH": f"{tmp_path}:{os.environ['PATH']}"}
 

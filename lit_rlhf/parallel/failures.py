@@ -4,11 +4,11 @@ A rank that waits in a collective cannot be told through another, so the news go
 that the ranks met at, and a thread on each looks there.
 """
 
-import itertools
 import os
 import sys
 import threading
 import time
+import uuid
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -20,14 +20,18 @@ from lit_rlhf.parallel import ranks
 POLL_SECONDS = 0.5
 GRACE_SECONDS = 20.0  # for a rank to come to the error by itself, and so close its files and loggers
 
-_runs = itertools.count()
-
 
 class FailureWatch:
-    def __init__(self, is_winding_up: Callable[[], bool], on_news: Callable[[], None]) -> None:
-        """`on_news` is called when every rank can be left to end by itself."""
-        self._is_winding_up, self._on_news = is_winding_up, on_news
-        self._store = dist.PrefixStore(f"lit_rlhf/failure/{next(_runs)}", dist.group.WORLD.get_group_store())  # type: ignore[union-attr]
+    def __init__(
+        self, is_winding_up: Callable[[], bool], on_news: Callable[[], None], on_abort: Callable[[UsageError], None]
+    ) -> None:
+        """Every rank must make one. Both hooks are called from its thread.
+
+        `on_news` comes when every rank can be left to end by itself, and `on_abort` before one that has not is ended.
+        """
+        self._is_winding_up, self._on_news, self._on_abort = is_winding_up, on_news, on_abort
+        run = ranks.on_rank_zero(lambda: uuid.uuid4().hex)  # torchrun's store may outlast a failed attempt
+        self._store = dist.PrefixStore(f"lit_rlhf/failure/{run}", dist.group.WORLD.get_group_store())  # type: ignore[union-attr]
         self._rank, self._world_size = ranks.rank(), ranks.world_size()
         self._cause: str | None = None
         self._done = threading.Event()
@@ -60,5 +64,8 @@ class FailureWatch:
         except RuntimeError:
             self._cause = self._cause or "Rank 0 was killed, or cannot be reached."
         if not self._done.wait(GRACE_SECONDS) and not self._is_winding_up():
-            print(f"error: {self._cause!r}", file=sys.stderr, flush=True)
-            os._exit(1)
+            try:
+                print(f"error: {self._cause!r}", file=sys.stderr, flush=True)
+                self._on_abort(UsageError(self._cause))
+            finally:
+                os._exit(1)

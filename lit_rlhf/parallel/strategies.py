@@ -1,5 +1,7 @@
 """Lightning strategies for one process and for FSDP2, and the choice between them."""
 
+import atexit
+import signal
 from collections.abc import Mapping
 from dataclasses import replace
 from datetime import timedelta
@@ -16,6 +18,7 @@ from lit_rlhf.parallel.failures import FailureWatch
 from lit_rlhf.parallel.grid import Grid
 
 PRECISIONS = {"32-true": torch.float32, "bf16-mixed": torch.bfloat16}
+EXIT_SECONDS = 60  # for a process to end, after a failure
 
 
 class SingleProcessStrategy(FolderCheckpoints, SingleDeviceStrategy):
@@ -64,7 +67,7 @@ class ShardedStrategy(FolderCheckpoints, ModelParallelStrategy):
         super().setup_environment()
         assert self.lightning_module is not None
         trainer = self.lightning_module.trainer
-        self._failures = FailureWatch(lambda: trainer.interrupted, self._release_children)
+        self._failures = FailureWatch(lambda: trainer.interrupted, self._release_children, self._abort)
 
     def setup(self, trainer: Trainer) -> None:
         super().setup(trainer)
@@ -82,6 +85,8 @@ class ShardedStrategy(FolderCheckpoints, ModelParallelStrategy):
             cause = self._failures.report(exception)
             # A collective that lost its peer raises RuntimeError, which says nothing of why.
             self._first_cause = cause if isinstance(exception, RuntimeError) else None
+            if self.root_device.type == "cuda":  # Lightning closes NCCL at exit, which may wait for ranks that are gone
+                atexit.register(signal.alarm, EXIT_SECONDS)
 
     def teardown(self) -> None:
         if self._failures is not None:
@@ -90,6 +95,14 @@ class ShardedStrategy(FolderCheckpoints, ModelParallelStrategy):
         super().teardown()
         if cause is not None:
             raise UsageError(cause)
+
+    def _abort(self, error: UsageError) -> None:
+        """A rank that waits under NCCL never gets to `on_exception`. A callback's `on_abort` must make no collective."""
+        assert self.lightning_module is not None
+        trainer = self.lightning_module.trainer
+        for callback in getattr(trainer, "callbacks", []):
+            if hasattr(callback, "on_abort"):
+                callback.on_abort(trainer, self.lightning_module, error)
 
     def _release_children(self) -> None:
         """Or Lightning's launcher would kill this rank as soon as one of its children has exited."""

@@ -99,6 +99,8 @@ class Console(Callback):
         if (screen := self._close()) and self._has_trained:
             screen.show(results(self.folder, REPORT_FILE))
 
+    on_abort = on_exception
+
     def _close(self) -> Screen | None:
         screen, self.screen = self.screen, None
         if screen is not None:

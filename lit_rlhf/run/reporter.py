@@ -40,6 +40,8 @@ class Reporter(Callback):
             kind = "" if isinstance(exception, UsageError) or not str(exception) else f"{type(exception).__name__}: "
             self._end(trainer, "crashed", kind + first_line(exception))
 
+    on_abort = on_exception
+
     def _begin(self, trainer: Trainer, planned: int | None) -> None:
         self._has_begun, self._planned = True, planned
         if trainer.is_global_zero:

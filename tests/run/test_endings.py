@@ -99,3 +99,5 @@ def test_an_exception_on_one_rank_ends_all_with_its_cause(config, tmp_path, peer
     assert None not in codes and 0 not in codes
     assert "Rank 1 failed: MemoryError: out of memory" in log(run) and "Traceback" not in log(run)
     assert "Traceback" in log(run, rank=1)
+    assert "Rank 1 failed: MemoryError: out of memory" in (run / "status.json").read_text()
+    assert (run / "report.html").exists()

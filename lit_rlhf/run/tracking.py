@@ -36,7 +36,8 @@ class Tracking(Callback):
         self._has_begun = True
         for logger in trainer.loggers:
             if isinstance(logger, TensorBoardLogger):
-                _forget_from(logger, trainer.global_step + 1 if trainer.ckpt_path else 0)
+                with harmless("tell TensorBoard where the run begins"):  # Lightning also writes through tensorboardX
+                    _forget_from(logger, trainer.global_step + 1 if trainer.ckpt_path else 0)
                 if self.config:
                     logger.experiment.add_text("config", textwrap.indent(self.config, "    "), trainer.global_step)
             if self.config:
@@ -68,7 +69,7 @@ def _forget_from(logger: TensorBoardLogger, step: int) -> None:
     from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
     restart = Event(step=step, wall_time=time.time(), session_log=SessionLog(status=SessionLog.START))
-    logger.experiment.file_writer.add_event(restart)
+    logger.experiment._get_file_writer().add_event(restart)  # which reopens one that an earlier `fit` has closed
 
 
 def _log_table(trainer: Trainer, rows: list[dict[str, Any]]) -> None:

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import yaml
 from lightning.fabric.loggers import tensorboard as lightnings_tensorboard
+from lightning.pytorch.loggers import TensorBoardLogger
 
 from lit_rlhf.cli import main
 from tests.tiny import PROMPTS, ROOT, CrashError, read_jsonl, read_metrics, write_jsonl
@@ -148,6 +149,14 @@ def test_one_flag_is_enough_and_no_flag_logs_nothing(project, tmp_path, monkeypa
     short = ["--trainer.default_root_dir=mine", "--trainer.max_steps=1"]
     assert main(["fit", "-c", str(project / "tiny.yaml"), *short, *flags.split()]) == 0
     assert [str(file.parent) for name in ("*tfevents*", "offline-run-*") for file in Path().rglob(name)] == written
+
+
+@pytest.mark.filterwarnings("error::lit_rlhf.errors.UsageWarning")
+def test_one_tensorboard_logger_serves_a_run_and_its_resume(fit):
+    logger = TensorBoardLogger()
+    folder = fit(logger=logger, max_steps=1).folder
+    fit(logger=logger, folder=folder, ckpt_path="last")
+    assert len(list(folder.glob("tensorboard/*tfevents*"))) == 2
 
 
 def test_a_key_on_the_command_line_does_not_reach_wandb(project, tmp_path, monkeypatch):

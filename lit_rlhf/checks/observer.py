@@ -1,5 +1,6 @@
 """The callback that watches a rehearsal: weights, metrics, time and peak memory."""
 
+import gc
 import threading
 from typing import Any
 
@@ -26,9 +27,13 @@ class Observer(Callback):
         self._phase: str | None = None
         self._done = threading.Event()
 
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        gc.collect()  # the first trainer's models, which the DataModule has held until now
+
+    def on_train_start(self, trainer: Any, pl_module: LightningModule) -> None:
         self.weights_before.append(_checksum(pl_module))
         self._phase, self._device, self._done = "sampling", trainer.strategy.root_device, threading.Event()
+        self._measure_before_rest(trainer.datamodule.engine)
         if self._device.type == "cpu":  # on a GPU, allocators keep what they took until the phase ends
             threading.Thread(target=self._poll, args=[self._done], daemon=True).start()
 
@@ -42,6 +47,7 @@ class Observer(Callback):
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         self._measure()
+        self._phase = None  # validation samples next, and is no part of training
         self._done.set()
         self.weights_after.append(_checksum(pl_module))
         self.metrics.append({name: float(value) for name, value in trainer.callback_metrics.items()})
@@ -51,6 +57,15 @@ class Observer(Callback):
 
     def on_exception(self, *_: Any) -> None:
         self._done.set()
+
+    def _measure_before_rest(self, engine: Any) -> None:
+        """vLLM gives its memory back as it rests, which is before any hook."""
+
+        def rest() -> None:
+            self._measure()
+            type(engine).rest(engine)
+
+        engine.rest = rest
 
     def _poll(self, done: threading.Event) -> None:
         while not done.wait(_POLL_SECONDS):

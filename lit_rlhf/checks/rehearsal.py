@@ -3,7 +3,6 @@
 Responses run to the limit, from the longest prompts. All is written to a folder of its own, which is then removed.
 """
 
-import gc
 import logging
 import shutil
 import sys
@@ -77,7 +76,6 @@ class Rehearsal:
         return self._findings()
 
     def _fit(self, iteration: int, what: str) -> None:
-        gc.collect()  # the first trainer's models
         module, callbacks, make_trainer = self.build()
         module.algorithm = replace(module.algorithm, critic_warmup_iterations=0)
         callbacks = [self.observer, *_rehearsed(callbacks)]

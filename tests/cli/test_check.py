@@ -3,13 +3,18 @@ import re
 import shutil
 import subprocess
 import sys
+import weakref
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
 from transformers import PreTrainedModel
 
+from lit_rlhf import RLHFModule
 from lit_rlhf.callbacks.seams.snapshots import SnapshotStore
+from lit_rlhf.checks.observer import Observer
 from lit_rlhf.checks.setup import Machine
+from lit_rlhf.engines import TorchEngine
 from tests.tiny import ROOT, write_jsonl
 
 CONTROLLERS = "--trainer.callbacks+=AdaptiveKL --trainer.callbacks+=KLSchedule --trainer.callbacks.phases=[[0,1]]"
@@ -169,6 +174,23 @@ def test_the_rehearsal_finds_what_only_running_shows(check, monkeypatch, flags, 
         monkeypatch.setattr(SnapshotStore, broken, lambda *_: None)
     status, _, err = check("--run", *flags.split())
     assert status == 2 and cause in err and not list(Path().glob(".rehearsal*"))
+
+
+def test_the_rehearsal_holds_one_set_of_models_and_measures_an_engine_before_it_rests(check, monkeypatch):
+    loaded, alive, events, load = [], [], [], RLHFModule.configure_model
+
+    def note_and_load(module):
+        alive.extend(earlier() is not None for earlier in loaded)
+        loaded.append(weakref.ref(module))
+        load(module)
+
+    monkeypatch.setattr(RLHFModule, "configure_model", note_and_load)
+    monkeypatch.setattr(Observer, "_poll", lambda *_: None)  # as on a GPU
+    monkeypatch.setattr(Observer, "_measure", lambda _: events.append("measure"))
+    monkeypatch.setattr(TorchEngine, "rest", lambda _: events.append("rest"))
+
+    assert check("--run")[0] == 0 and alive == [False]
+    assert "rest" in events and all(before == "measure" for before, now in pairwise(["", *events]) if now == "rest")
 
 
 def test_the_rehearsal_runs_on_two_ranks(config, monkeypatch):

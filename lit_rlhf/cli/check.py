@@ -14,6 +14,7 @@ from lightning.pytorch import Callback
 from lit_rlhf.checks import overview
 from lit_rlhf.checks.advice import misleading_settings
 from lit_rlhf.checks.fitting import is_hopeless, remedy, shortage
+from lit_rlhf.checks.metric_names import check_training_metrics
 from lit_rlhf.checks.quick import check_callbacks, check_layout, check_validation_metrics
 from lit_rlhf.checks.rehearsal import Rehearsal
 from lit_rlhf.checks.setup import GIB, Machine, Setup, rewards_of
@@ -123,6 +124,8 @@ def _inspect(cli: _CheckedRun, findings: _Findings) -> None:
         _try_run_folder(trainer.run_folder, cli.config.ckpt_path)
     with findings.noting():
         check_callbacks(module, trainer)
+    with findings.noting():
+        check_training_metrics(module, data, trainer)
     with findings.noting():
         check_layout(module, data, trainer)
     with findings.noting():

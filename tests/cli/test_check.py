@@ -12,10 +12,11 @@ from transformers import PreTrainedModel
 
 from lit_rlhf import RLHFModule
 from lit_rlhf.callbacks.seams.snapshots import SnapshotStore
+from lit_rlhf.checks.metric_names import training_metric_names
 from lit_rlhf.checks.observer import Observer
 from lit_rlhf.checks.setup import Machine
 from lit_rlhf.engines import TorchEngine
-from tests.tiny import ROOT, write_jsonl
+from tests.tiny import ROOT, read_metrics, write_jsonl
 
 CONTROLLERS = "--trainer.callbacks+=AdaptiveKL --trainer.callbacks+=KLSchedule --trainer.callbacks.phases=[[0,1]]"
 REWARDS = """
@@ -79,6 +80,8 @@ def test_it_describes_a_sound_run_and_writes_nothing(check, no_weights):
         (CONTROLLERS, "both control kl_coef", "Remove one"),
         ("--trainer.callbacks+=AdaptiveKL --model.use_reference=false", "needs a KL penalty", "no reference"),
         ("--trainer.callbacks+=Warn --trainer.callbacks.when=val/scor<1", "never logged", "'val/score'"),
+        ("--trainer.callbacks+=Warn --trainer.callbacks.when=kl/reff>1", "never logged", "'kl/ref'"),
+        ("--trainer.callbacks+=Warn --trainer.callbacks.when=reward/share_of>1", "never logged", "'reward/share_of_a'"),
         ("--trainer.accelerator=cuda --trainer.devices=64", "names 64 GPUs", "--device_memory 80"),
         ("--ckpt_path=nowhere", "nowhere", "does not exist"),
         ("--device_memroy=80", "no option", "'device_memory'"),
@@ -89,6 +92,26 @@ def test_it_catches_a_mistake_and_gives_the_fix(check, no_weights, flags, cause,
 
     (error,) = [line for line in err.splitlines() if line.startswith("error: ")]
     assert status == 2 and cause in error and fix in error and "Found nothing" not in out
+
+
+def test_it_knows_every_training_metric(fit):
+    documented = re.findall(r"`(\w+/[a-z_0-9]+)`", (ROOT / "docs/metrics.md").read_text())
+    logged = {*read_metrics(fit(max_steps=1).folder)[0], *documented}
+    unknown = logged - set(training_metric_names(has_critic=True))
+    assert (
+        len(documented) > 40 and [name for name in unknown if not name.startswith(("val/", "reward/share_of_a"))] == []
+    )
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--trainer.callbacks.when=reward/share_of_a_crashed>1",
+        "--trainer.callbacks.when=lr-AdamW>1 --trainer.callbacks+=LearningRateMonitor",
+    ],
+)
+def test_a_metric_that_may_be_logged_raises_no_alarm(check, flags):
+    assert check("--trainer.callbacks+=Warn", *flags.split())[0] == 0
 
 
 def test_it_shows_several_mistakes_at_once(check):
@@ -166,7 +189,7 @@ def test_the_rehearsal_leaves_the_run_folder_alone(check, caplog):
     [
         ("--model.actor_lr=0", None, "left the weights as they were"),
         ("--model.algorithm=grpo", "restore", "did not bring back the starting weights"),
-        ("--trainer.callbacks+=Warn --trainer.callbacks.when=kl/reff>1", None, "Did you mean 'kl/ref'?"),
+        ("--trainer.callbacks+=Warn --trainer.callbacks.when=response/turns>1", None, "never logged"),
     ],
 )
 def test_the_rehearsal_finds_what_only_running_shows(check, monkeypatch, flags, broken, cause):

@@ -13,7 +13,7 @@ from lit_rlhf.checks.setup import GIB, Setup
 from lit_rlhf.engines import TorchEngine, VLLMEngine
 
 _SMALL_MICRO_BATCH, _SMALL_DECODE_BATCH, _USUAL_LORA_RANK = 1024, 8, 16
-_MOST_CHANGES, _MOST_RANKS = 4, 4096
+_MOST_CHANGES, _MOST_RANKS, _GPUS_IN_A_NODE = 4, 4096, 8
 Change = Callable[[Setup], Setup]
 
 
@@ -46,9 +46,9 @@ def remedy(setup: Setup) -> str:
     for count in range(1, _MOST_CHANGES + 1):
         for flags in combinations(changes, count):
             if shortage(_changed(setup, [changes[flag] for flag in flags])) is None:
-                # The default engine must be named before it takes arguments.
-                named = [f"--data.engine {type(setup.engine).__name__}"] * any("engine" in flag for flag in flags)
-                return f"It would fit with {' '.join([*named, *flags])}{_more_devices(setup)}."
+                if any("engine" in flag for flag in flags):  # the default one must be named to take arguments
+                    flags = (f"--data.engine {type(setup.engine).__name__}", *flags)
+                return f"It would fit with {' '.join(flags)}{_more_devices(setup)}."
     if setup.machine.gpu:
         return f"Use a smaller model{_more_devices(setup) or ', or more GPUs with tensor parallel for the engine'}."
     return "Use a smaller model, or GPUs: `check --device_memory 80 --trainer.devices 8` plans for eight of 80 GiB."
@@ -56,9 +56,11 @@ def remedy(setup: Setup) -> str:
 
 def _more_devices(setup: Setup) -> str:
     while setup.machine.gpu and setup.ranks < _MOST_RANKS:
-        doubled: dict[str, Any] = {"nodes": 2 * setup.nodes}
-        doubled = {"ranks_per_node": 2 * setup.ranks_per_node} if setup.ranks < 8 else doubled
-        setup = replace(setup, grid=replace(setup.grid, is_sharded=True), **doubled)
+        setup = replace(setup, grid=replace(setup.grid, is_sharded=True))
+        if setup.ranks < _GPUS_IN_A_NODE:
+            setup = replace(setup, ranks_per_node=2 * setup.ranks_per_node)
+        else:
+            setup = replace(setup, nodes=2 * setup.nodes)
         if shortage(setup) is None:
             return f", or this config on {setup.ranks} such GPUs"
     return ""

@@ -31,7 +31,8 @@ class ModelSize:
         model = load_skeleton(source, AutoModelForSequenceClassification if is_scorer else AutoModelForCausalLM)
         kept, text = model if with_head else model.base_model, config.get_text_config()
         outer = [part for part in kept.modules() if isinstance(part, nn.Embedding)]
-        outer += filter(None, [model.get_output_embeddings()] * with_head)
+        if with_head and (head := model.get_output_embeddings()) is not None:
+            outer.append(head)
         ends = tuple(f".{target}" for target in lora_targets) or ("",)
         adapted = [part for name, part in model.base_model.named_modules() if f".{name}".endswith(ends)]
 

@@ -14,7 +14,7 @@ from lit_rlhf.errors import UsageError, first_line, warn
 from lit_rlhf.rewards import Reward, Verdict
 from lit_rlhf.rollout import Prompt, Sample
 
-TRIED_PROMPTS = 4  # and one more of each data source, and the last
+TRIED_PROMPTS = 4  # and one more of each data source
 LARGEST_MODEL = 1e9  # parameters
 _SEARCHED_PROMPTS = 2000
 _EMPTY, _UNRELATED = "an empty response", "an unrelated sentence"
@@ -24,10 +24,8 @@ def try_reward(reward: Reward, data: RolloutDataModule) -> str:
     """What it gave, in a line. Raises `UsageError` if it raised or gave no score."""
     if any(ModelSize.of(scorer.source).parameters > LARGEST_MODEL for scorer in classifiers_in(reward)):
         return f"{reward.name}: not tried, as its model is large. `check --run` tries it."
-    batches = [data.train_batches] * (reward in data.mix.rewards) + [data.val_batches] * (
-        reward in data.val_mix.rewards
-    )
-    prompts = [prompt for each in batches for prompt in _varied(each.prompts)]
+    uses = ((data.mix, data.train_batches), (data.val_mix, data.val_batches))
+    prompts = [prompt for mix, batches in uses if reward in mix.rewards for prompt in _varied(batches.prompts)]
     cases = [(kind, prompt, text) for prompt in prompts for kind, text in _responses(prompt).items()]
     if not cases:
         return f"{reward.name}: not tried, as there are no validation prompts."
@@ -36,7 +34,8 @@ def try_reward(reward: Reward, data: RolloutDataModule) -> str:
 
     failures = [(kind, prompt, verdict) for (kind, prompt, _), verdict in verdicts if verdict.failed]
     crashes = [failure for failure in failures if failure[0] != _EMPTY and failure[2].outcome == "crashed"]
-    for kind, prompt, verdict in (crashes or failures)[:1]:
+    if failures:
+        kind, prompt, verdict = (crashes or failures)[0]
         problem = f"The reward {reward.name!r} failed on {kind} to {prompt.origin}: {verdict.detail.rstrip('.')}."
         if crashes or len(failures) == len(verdicts):
             raise UsageError(f"{problem} Mend it, so that any text gets a number, or None for no score.")
@@ -45,8 +44,8 @@ def try_reward(reward: Reward, data: RolloutDataModule) -> str:
     scores: dict[str, list[float]] = {}
     for (kind, _, _), verdict in verdicts:
         scores.setdefault(kind, []).extend([] if verdict.score is None else [verdict.score])
-    means = [f"{f'{fmean(given):.3g}' if given else 'no score'} for {kind}" for kind, given in scores.items()]
-    return f"{reward.name}: {', '.join(means)}."
+    means = {kind: f"{fmean(given):.3g}" if given else "no score" for kind, given in scores.items()}
+    return f"{reward.name}: " + ", ".join(f"{mean} for {kind}" for kind, mean in means.items()) + "."
 
 
 def _score(reward: Reward, samples: Sequence[Sample]) -> list[Verdict]:

@@ -45,7 +45,8 @@ def run(arguments: list[str]) -> None:
             tell("error", problem)
         raise UsageError(findings.problems[-1])
     if cli.trainer.is_global_zero:
-        print("Found nothing that would fail." + " `check --run` rehearses it." * (not cli.options.run))
+        advice = "" if cli.options.run else " `check --run` rehearses it."
+        print(f"Found nothing that would fail.{advice}")
 
 
 class _Findings:
@@ -63,7 +64,8 @@ class _Findings:
         try:
             yield
         except UsageError as error:
-            self.problems += [str(error)] * (str(error) not in self.problems)
+            if str(error) not in self.problems:
+                self.problems.append(str(error))
 
 
 class _CheckedRun(ConfiguredRun):

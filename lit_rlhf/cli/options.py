@@ -58,7 +58,7 @@ Every option of Lightning's Trainer too, with types: lit-rlhf {command} --help-a
 def help_text(command: str, purpose: str) -> str:
     width = min(max(shutil.get_terminal_size().columns, 60), 120) - 1
     groups = {
-        "The run": (*CHECK_OPTIONS * (command == "check"), *_COMMON, *RUN_OPTIONS),
+        "The run": (*(CHECK_OPTIONS if command == "check" else ()), *_COMMON, *RUN_OPTIONS),
         "The model and its updates": tuple(class_options("model")),
         "Prompts, sampling and rewards": tuple(class_options("data")),
         "Length and hardware": TRAINER_OPTIONS,
@@ -69,8 +69,10 @@ def help_text(command: str, purpose: str) -> str:
         for name, default, text in options:
             shown = "" if default in (None, ()) else f" (default: {str(default).lower()})"
             flag, indent = f"  --{name}  ", " " * (width // 3)
-            lines += [flag.rstrip()] * (len(flag) > len(indent))
-            first = flag.ljust(len(indent)) if len(flag) <= len(indent) else indent
+            if len(flag) > len(indent):
+                lines.append(flag.rstrip())
+                flag = ""
+            first = flag.ljust(len(indent))
             lines += textwrap.wrap(text + shown, width, initial_indent=first, subsequent_indent=indent)
     return "\n".join([*lines, "", _MORE.format(command=command)])
 

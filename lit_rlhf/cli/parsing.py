@@ -92,13 +92,14 @@ def _drop_replaced(config: Config, flags: list[str]) -> None:
         name, has_value, value = flag.removeprefix("--").partition("=")
         section, _, option = name.partition(".")
         earlier = config.get(section, {}).get(option) if section in SECTIONS else None
-        kind = earlier.get("class_path") if isinstance(earlier, dict) else None
-        later = value if has_value else following
-        changes_class = (
-            kind and str(kind).rpartition(".")[2] not in later and not re.match(r"\{(?!.*class_path)", later)
-        )
-        if isinstance(earlier, list) or changes_class:
+        if isinstance(earlier, list) or _names_another_class(value if has_value else following, earlier):
             del config[section][option]
+
+
+def _names_another_class(flag_value: str, earlier: Any) -> bool:
+    kind = earlier.get("class_path") if isinstance(earlier, dict) else None
+    has_only_arguments = flag_value.startswith("{") and "class_path" not in flag_value
+    return bool(kind) and not has_only_arguments and str(kind).rpartition(".")[2] not in flag_value
 
 
 def _keys(config: Config) -> Iterator[str]:

@@ -97,7 +97,7 @@ class ShardedStrategy(FolderCheckpoints, ModelParallelStrategy):
             raise UsageError(cause)
 
     def _abort(self, error: UsageError) -> None:
-        """A rank that waits under NCCL never gets to `on_exception`. A callback's `on_abort` must make no collective."""
+        """A rank that waits under NCCL never gets to `on_exception`. An `on_abort` must make no collective."""
         assert self.lightning_module is not None
         trainer = self.lightning_module.trainer
         for callback in getattr(trainer, "callbacks", []):

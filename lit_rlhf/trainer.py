@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule
+from lightning.pytorch.callbacks import ProgressBar
 
 from lit_rlhf.datamodule import RolloutDataModule
 from lit_rlhf.errors import UsageError, require_positive
@@ -64,11 +65,12 @@ class RLHFTrainer(LoggingTrainer):
         callbacks = [given] if isinstance(given, Callback) else list(given)
         config = config and without_secrets(config)
         callbacks += [Recorder(folder, config, save_rollouts), PolicyExport(folder), Tracking(config), Reporter(folder)]
-        if options.pop("enable_progress_bar", None) is not False:
+        has_own_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
+        if options.pop("enable_progress_bar", None) is not False and not has_own_bar:
             callbacks.append(Console())
         if options.get("enable_checkpointing") is not False:
             callbacks.append(Checkpoints(folder, checkpoint_every, keep_checkpoints))
-        super().__init__(callbacks=callbacks, enable_progress_bar=False, **options)
+        super().__init__(callbacks=callbacks, enable_progress_bar=has_own_bar, **options)
 
     @property
     def default_root_dir(self) -> str:
@@ -108,6 +110,8 @@ def _resolved(options: dict[str, Any]) -> dict[str, Any]:
     require_positive(val_check_interval=interval)
     if options["check_val_every_n_epoch"] and interval == DEFAULTS["val_check_interval"]:
         options["val_check_interval"] = None  # by epoch, as asked
+    elif isinstance(interval, float):  # a share of an epoch, which Lightning takes only along with this
+        options["check_val_every_n_epoch"] = options["check_val_every_n_epoch"] or 1
     if options.get("accelerator") == "mps":
         raise UsageError("Apple's MPS has no float64 for the advantages. Set trainer.accelerator to cpu.")
     if options.get("accelerator", "auto") == "auto":  # which Lightning may take for MPS

@@ -124,11 +124,12 @@ def test_a_config_may_be_utf16_and_merge_a_mapping(config):
     assert ConfiguredRun("fit", ["-c", config, "-c", "mine.yaml"]).model.kl_coef == 0.25
 
 
-def test_an_empty_section_changes_nothing_and_validation_can_go_by_epoch(command, config):
+@pytest.mark.parametrize("by_epoch", ["--trainer.check_val_every_n_epoch=1", "--trainer.val_check_interval=1.0"])
+def test_an_empty_section_changes_nothing_and_validation_can_go_by_epoch(command, config, by_epoch):
     Path("empty.yaml").write_text("model:\ntrainer:\n  # max_steps: 3")
-    flags = ["--trainer.default_root_dir=run", "--trainer.check_val_every_n_epoch=1", "--trainer.max_steps=5"]
+    flags = ["--trainer.default_root_dir=run", by_epoch, "--trainer.max_steps=3"]
     command("fit", "-c", config, "-c", "empty.yaml", *flags)
-    assert [row["step"] for row in read_metrics("run") if row["val/score"]] == ["0", "2", "4", "5"]
+    assert [row["step"] for row in read_metrics("run") if row["val/score"]] == ["0", "2", "3"]
 
 
 def test_a_list_is_replaced_whole_or_added_to(config):

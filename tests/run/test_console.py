@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import TQDMProgressBar
 from rich.console import Console
 
 from lit_rlhf.callbacks import EarlyStop, Rollback, Warn
@@ -70,6 +71,12 @@ def test_on_a_terminal_a_sample_stays_text_and_a_crash_leaves_it_clean(fit, term
     assert shown.rfind(SHOW_CURSOR) > shown.rfind(HIDE_CURSOR) >= 0 and sys.stderr is screen
     assert "\x1b[J" in shown and "\x1b[2K" not in shown  # it erases no line that another process may have written
     assert shown.rstrip().endswith("report.html")
+
+
+def test_one_of_lightnings_bars_takes_its_place(fit, capsys):
+    fit(callbacks=[TQDMProgressBar()], max_steps=1, enable_progress_bar=True)
+    out, err = capsys.readouterr()
+    assert "Epoch 0" in out and "iteration 1" not in err
 
 
 def test_a_rollback_renews_the_verdict_at_once(fit, monkeypatch):

@@ -33,7 +33,7 @@ class FailureWatch:
         run = ranks.on_rank_zero(lambda: uuid.uuid4().hex)  # torchrun's store may outlast a failed attempt
         self._store = dist.PrefixStore(f"lit_rlhf/failure/{run}", dist.group.WORLD.get_group_store())  # type: ignore[union-attr]
         self._rank, self._world_size = ranks.rank(), ranks.world_size()
-        self._cause: str | None = None
+        self.cause: str | None = None
         self._done = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="failure-watch", daemon=True)
         self._thread.start()
@@ -47,7 +47,7 @@ class FailureWatch:
             deadline = time.monotonic() + GRACE_SECONDS
             while self._store.add("heard", 0) < self._world_size and time.monotonic() < deadline:
                 time.sleep(0.05)
-        return None if self._cause == own else self._cause
+        return None if self.cause == own else self.cause
 
     def close(self) -> None:
         self._done.set()
@@ -58,14 +58,14 @@ class FailureWatch:
             while not self._store.check(["cause"]):
                 if self._done.wait(POLL_SECONDS):
                     return
-            self._cause = self._store.get("cause").decode()
+            self.cause = self._store.get("cause").decode()
             self._on_news()
             self._store.add("heard", 1)
         except RuntimeError:
-            self._cause = self._cause or "Rank 0 was killed, or cannot be reached."
+            self.cause = self.cause or "Rank 0 was killed, or cannot be reached."
         if not self._done.wait(GRACE_SECONDS) and not self._is_winding_up():
             try:
-                print(f"error: {self._cause!r}", file=sys.stderr, flush=True)
-                self._on_abort(UsageError(self._cause))
+                print(f"error: {self.cause!r}", file=sys.stderr, flush=True)
+                self._on_abort(UsageError(self.cause))
             finally:
                 os._exit(1)

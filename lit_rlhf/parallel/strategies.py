@@ -88,6 +88,11 @@ class ShardedStrategy(FolderCheckpoints, ModelParallelStrategy):
             if self.root_device.type == "cuda":  # Lightning closes NCCL at exit, which may wait for ranks that are gone
                 atexit.register(signal.alarm, EXIT_SECONDS)
 
+    def root_cause(self, exception: BaseException) -> BaseException:
+        """For a callback's `on_exception`: another rank's failure, if this is what came of it."""
+        cause = self._failures.cause if self._failures is not None else None
+        return UsageError(cause) if cause and isinstance(exception, RuntimeError) else exception
+
     def teardown(self) -> None:
         if self._failures is not None:
             self._failures.close()

@@ -10,6 +10,7 @@ from lit_rlhf.errors import UsageError, first_line, warn
 from lit_rlhf.history.run import read_run
 from lit_rlhf.history.secrets import masked
 from lit_rlhf.history.status import State, Status
+from lit_rlhf.parallel.strategies import ShardedStrategy
 from lit_rlhf.report.page import REPORT_FILE, write_report
 from lit_rlhf.run.folder import RunFolder
 
@@ -34,6 +35,8 @@ class Reporter(Callback):
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         if not self._has_begun:  # a start or a resume that was refused leaves the folder as it was
             return
+        if isinstance(trainer.strategy, ShardedStrategy):
+            exception = trainer.strategy.root_cause(exception)
         if isinstance(exception, KeyboardInterrupt | SystemExit):
             self._end(trainer, "interrupted")
         else:

@@ -14,6 +14,7 @@ from lightning.pytorch import Callback
 from lit_rlhf.checks import overview
 from lit_rlhf.checks.advice import misleading_settings
 from lit_rlhf.checks.fitting import is_hopeless, remedy, shortage
+from lit_rlhf.checks.metric_names import check_training_metrics
 from lit_rlhf.checks.quick import check_callbacks, check_layout, check_validation_metrics
 from lit_rlhf.checks.rehearsal import Rehearsal
 from lit_rlhf.checks.setup import GIB, Machine, Setup, rewards_of
@@ -44,7 +45,8 @@ def run(arguments: list[str]) -> None:
             tell("error", problem)
         raise UsageError(findings.problems[-1])
     if cli.trainer.is_global_zero:
-        print("Found nothing that would fail." + " `check --run` rehearses it." * (not cli.options.run))
+        advice = "" if cli.options.run else " `check --run` rehearses it."
+        print(f"Found nothing that would fail.{advice}")
 
 
 class _Findings:
@@ -62,7 +64,8 @@ class _Findings:
         try:
             yield
         except UsageError as error:
-            self.problems += [str(error)] * (str(error) not in self.problems)
+            if str(error) not in self.problems:
+                self.problems.append(str(error))
 
 
 class _CheckedRun(ConfiguredRun):
@@ -123,6 +126,8 @@ def _inspect(cli: _CheckedRun, findings: _Findings) -> None:
         _try_run_folder(trainer.run_folder, cli.config.ckpt_path)
     with findings.noting():
         check_callbacks(module, trainer)
+    with findings.noting():
+        check_training_metrics(module, data, trainer)
     with findings.noting():
         check_layout(module, data, trainer)
     with findings.noting():

@@ -1,5 +1,7 @@
 """Lightning strategies for one process and for FSDP2, and the choice between them."""
 
+import atexit
+import signal
 from collections.abc import Mapping
 from dataclasses import replace
 from datetime import timedelta
@@ -7,6 +9,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
+from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import ModelParallelStrategy, SingleDeviceStrategy, Strategy
 
 from lit_rlhf.errors import UsageError, first_line, require_choice, require_positive
@@ -15,10 +18,15 @@ from lit_rlhf.parallel.failures import FailureWatch
 from lit_rlhf.parallel.grid import Grid
 
 PRECISIONS = {"32-true": torch.float32, "bf16-mixed": torch.bfloat16}
+EXIT_SECONDS = 60  # for a process to end, after a failure
 
 
 class SingleProcessStrategy(FolderCheckpoints, SingleDeviceStrategy):
-    pass
+    def teardown(self) -> None:
+        """Lightning would move weights and moments to the host, which may lack the room, before the export."""
+        assert self.accelerator is not None
+        self.precision_plugin.teardown()
+        self.accelerator.teardown()
 
 
 class ShardedStrategy(FolderCheckpoints, ModelParallelStrategy):
@@ -59,9 +67,7 @@ class ShardedStrategy(FolderCheckpoints, ModelParallelStrategy):
         super().setup_environment()
         assert self.lightning_module is not None
         trainer = self.lightning_module.trainer
-        self._failures = FailureWatch(lambda: trainer.interrupted, self._release_children)
-        if not any(True for _ in self.lightning_module.parameters()):
-            super().model_to_device()  # tells the module its device, while it has nothing to move
+        self._failures = FailureWatch(lambda: trainer.interrupted, self._release_children, self._abort)
 
     def setup(self, trainer: Trainer) -> None:
         super().setup(trainer)
@@ -79,6 +85,13 @@ class ShardedStrategy(FolderCheckpoints, ModelParallelStrategy):
             cause = self._failures.report(exception)
             # A collective that lost its peer raises RuntimeError, which says nothing of why.
             self._first_cause = cause if isinstance(exception, RuntimeError) else None
+            if self.root_device.type == "cuda":  # Lightning closes NCCL at exit, which may wait for ranks that are gone
+                atexit.register(signal.alarm, EXIT_SECONDS)
+
+    def root_cause(self, exception: BaseException) -> BaseException:
+        """For a callback's `on_exception`: another rank's failure, if this is what came of it."""
+        cause = self._failures.cause if self._failures is not None else None
+        return UsageError(cause) if cause and isinstance(exception, RuntimeError) else exception
 
     def teardown(self) -> None:
         if self._failures is not None:
@@ -87,6 +100,14 @@ class ShardedStrategy(FolderCheckpoints, ModelParallelStrategy):
         super().teardown()
         if cause is not None:
             raise UsageError(cause)
+
+    def _abort(self, error: UsageError) -> None:
+        """A rank that waits under NCCL never gets to `on_exception`. An `on_abort` must make no collective."""
+        assert self.lightning_module is not None
+        trainer = self.lightning_module.trainer
+        for callback in getattr(trainer, "callbacks", []):
+            if hasattr(callback, "on_abort"):
+                callback.on_abort(trainer, self.lightning_module, error)
 
     def _release_children(self) -> None:
         """Or Lightning's launcher would kill this rank as soon as one of its children has exited."""
@@ -103,7 +124,13 @@ def strategy_options(options: Mapping[str, Any]) -> dict[str, Any]:
     hardware = {name: options[name] for name in ("accelerator", "devices", "num_nodes") if name in options}
     try:
         # Only a Trainer knows what "auto" or "0,1" comes to on this machine.
-        plain = Trainer(logger=False, enable_checkpointing=False, enable_progress_bar=False, **hardware)
+        plain = Trainer(
+            logger=False,
+            enable_checkpointing=False,
+            enable_progress_bar=False,
+            plugins=LightningEnvironment(),
+            **hardware,
+        )
     except (ValueError, TypeError) as error:
         raise UsageError(f"Cannot use {hardware}: {first_line(error)}") from error
     processes = plain.num_devices * hardware.get("num_nodes", 1)
@@ -128,5 +155,5 @@ def grid_of(trainer: Trainer) -> Grid:
             f"RLHFModule runs on several ranks under FSDP2 alone, not under this {type(strategy).__name__}. "
             "Use lit_rlhf.RLHFTrainer, or strategy=lit_rlhf.ShardedStrategy()."
         )
-    grid.require_fit(trainer.world_size)
+    grid.require_fit(trainer.num_devices * trainer.num_nodes)
     return replace(grid, device=strategy.root_device, dtype=PRECISIONS[trainer.precision])

@@ -3,14 +3,20 @@ import re
 import shutil
 import subprocess
 import sys
+import weakref
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
 from transformers import PreTrainedModel
 
+from lit_rlhf import RLHFModule
 from lit_rlhf.callbacks.seams.snapshots import SnapshotStore
+from lit_rlhf.checks.metric_names import training_metric_names
+from lit_rlhf.checks.observer import Observer
 from lit_rlhf.checks.setup import Machine
-from tests.tiny import ROOT, write_jsonl
+from lit_rlhf.engines import TorchEngine
+from tests.tiny import ROOT, read_metrics, write_jsonl
 
 CONTROLLERS = "--trainer.callbacks+=AdaptiveKL --trainer.callbacks+=KLSchedule --trainer.callbacks.phases=[[0,1]]"
 REWARDS = """
@@ -74,6 +80,8 @@ def test_it_describes_a_sound_run_and_writes_nothing(check, no_weights):
         (CONTROLLERS, "both control kl_coef", "Remove one"),
         ("--trainer.callbacks+=AdaptiveKL --model.use_reference=false", "needs a KL penalty", "no reference"),
         ("--trainer.callbacks+=Warn --trainer.callbacks.when=val/scor<1", "never logged", "'val/score'"),
+        ("--trainer.callbacks+=Warn --trainer.callbacks.when=kl/reff>1", "never logged", "'kl/ref'"),
+        ("--trainer.callbacks+=Warn --trainer.callbacks.when=reward/share_of>1", "never logged", "'reward/share_of_a'"),
         ("--trainer.accelerator=cuda --trainer.devices=64", "names 64 GPUs", "--device_memory 80"),
         ("--ckpt_path=nowhere", "nowhere", "does not exist"),
         ("--device_memroy=80", "no option", "'device_memory'"),
@@ -84,6 +92,26 @@ def test_it_catches_a_mistake_and_gives_the_fix(check, no_weights, flags, cause,
 
     (error,) = [line for line in err.splitlines() if line.startswith("error: ")]
     assert status == 2 and cause in error and fix in error and "Found nothing" not in out
+
+
+def test_it_knows_every_training_metric(fit):
+    documented = re.findall(r"`(\w+/[a-z_0-9]+)`", (ROOT / "docs/metrics.md").read_text())
+    logged = {*read_metrics(fit(max_steps=1).folder)[0], *documented}
+    unknown = logged - set(training_metric_names(has_critic=True))
+    assert (
+        len(documented) > 40 and [name for name in unknown if not name.startswith(("val/", "reward/share_of_a"))] == []
+    )
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--trainer.callbacks.when=reward/share_of_a_crashed>1",
+        "--trainer.callbacks.when=lr-AdamW>1 --trainer.callbacks+=LearningRateMonitor",
+    ],
+)
+def test_a_metric_that_may_be_logged_raises_no_alarm(check, flags):
+    assert check("--trainer.callbacks+=Warn", *flags.split())[0] == 0
 
 
 def test_it_shows_several_mistakes_at_once(check):
@@ -161,7 +189,7 @@ def test_the_rehearsal_leaves_the_run_folder_alone(check, caplog):
     [
         ("--model.actor_lr=0", None, "left the weights as they were"),
         ("--model.algorithm=grpo", "restore", "did not bring back the starting weights"),
-        ("--trainer.callbacks+=Warn --trainer.callbacks.when=kl/reff>1", None, "Did you mean 'kl/ref'?"),
+        ("--trainer.callbacks+=Warn --trainer.callbacks.when=response/turns>1", None, "never logged"),
     ],
 )
 def test_the_rehearsal_finds_what_only_running_shows(check, monkeypatch, flags, broken, cause):
@@ -169,6 +197,23 @@ def test_the_rehearsal_finds_what_only_running_shows(check, monkeypatch, flags, 
         monkeypatch.setattr(SnapshotStore, broken, lambda *_: None)
     status, _, err = check("--run", *flags.split())
     assert status == 2 and cause in err and not list(Path().glob(".rehearsal*"))
+
+
+def test_the_rehearsal_holds_one_set_of_models_and_measures_an_engine_before_it_rests(check, monkeypatch):
+    loaded, alive, events, load = [], [], [], RLHFModule.configure_model
+
+    def note_and_load(module):
+        alive.extend(earlier() is not None for earlier in loaded)
+        loaded.append(weakref.ref(module))
+        load(module)
+
+    monkeypatch.setattr(RLHFModule, "configure_model", note_and_load)
+    monkeypatch.setattr(Observer, "_poll", lambda *_: None)  # as on a GPU
+    monkeypatch.setattr(Observer, "_measure", lambda _: events.append("measure"))
+    monkeypatch.setattr(TorchEngine, "rest", lambda _: events.append("rest"))
+
+    assert check("--run")[0] == 0 and alive == [False]
+    assert "rest" in events and all(before == "measure" for before, now in pairwise(["", *events]) if now == "rest")
 
 
 def test_the_rehearsal_runs_on_two_ranks(config, monkeypatch):

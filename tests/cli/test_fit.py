@@ -36,7 +36,8 @@ def test_validate_scores_the_start_a_checkpoint_and_an_export(command, config):
     assert score("--ckpt_path", "run/checkpoints/step_000004") == pytest.approx(end)
     assert score("--ckpt_path", "last", "--trainer.default_root_dir", "run") == pytest.approx(end)
     assert score("--model.policy", "run/policy") == pytest.approx(end)
-    assert not Path("runs").exists()
+    assert score("--trainer.logger", "TensorBoardLogger") == pytest.approx(start)
+    assert sorted(path.name for path in Path().iterdir()) == ["run", config]
 
 
 @pytest.mark.parametrize(
@@ -63,6 +64,9 @@ def test_validate_scores_the_start_a_checkpoint_and_an_export(command, config):
         ("--data.rewards [GSM8KReward]", "has no ground truth"),
         ("--trainer.strategy ddp", "trainer.strategy is 'ddp'"),
         ("--trainer.val_check_interval 0", "val_check_interval must be above 0"),
+        ("--trainer.val_check_interval 00:01:00:00", "counts iterations"),
+        ("--trainer.accelerator mps", "Set trainer.accelerator to cpu"),
+        ("--trainer.default_root_dir s3://bucket/run", "mounted file system"),
         ("--trainer.devices 0", "devices"),
         ("--trainer.precision 16-true", "trainer.precision"),
         ("--trainer.gradient_clip_val 1", "Use model.max_grad_norm"),
@@ -120,11 +124,12 @@ def test_a_config_may_be_utf16_and_merge_a_mapping(config):
     assert ConfiguredRun("fit", ["-c", config, "-c", "mine.yaml"]).model.kl_coef == 0.25
 
 
-def test_an_empty_section_changes_nothing_and_validation_can_go_by_epoch(command, config):
+@pytest.mark.parametrize("by_epoch", ["--trainer.check_val_every_n_epoch=1", "--trainer.val_check_interval=1.0"])
+def test_an_empty_section_changes_nothing_and_validation_can_go_by_epoch(command, config, by_epoch):
     Path("empty.yaml").write_text("model:\ntrainer:\n  # max_steps: 3")
-    flags = ["--trainer.default_root_dir=run", "--trainer.check_val_every_n_epoch=1", "--trainer.max_steps=5"]
+    flags = ["--trainer.default_root_dir=run", by_epoch, "--trainer.max_steps=3"]
     command("fit", "-c", config, "-c", "empty.yaml", *flags)
-    assert [row["step"] for row in read_metrics("run") if row["val/score"]] == ["0", "2", "4", "5"]
+    assert [row["step"] for row in read_metrics("run") if row["val/score"]] == ["0", "2", "3"]
 
 
 def test_a_list_is_replaced_whole_or_added_to(config):

@@ -24,7 +24,9 @@ class Coefficient:
             self._host = host
             self.configured = self.value
         elif required and hasattr(host, self.attribute):
-            raise UsageError(f"{owner} needs a KL penalty, but {self.attribute} is None, as with no reference.")
+            raise UsageError(
+                f"{owner} needs a KL penalty, but {self.attribute} is None, as it is where use_reference is false."
+            )
         elif required:
             numbers = [name for name, value in vars(host).items() if type(value) is float]
             raise UsageError(

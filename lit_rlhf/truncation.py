@@ -1,6 +1,5 @@
 """Top-k and top-p, for the sampler and for the trainer that must compare itself with it."""
 
-import math
 from dataclasses import dataclass
 
 import torch
@@ -14,11 +13,6 @@ class Truncation:
 
     def __bool__(self) -> bool:
         return self.top_k is not None or self.top_p < 1
-
-    @property
-    def largest_jump(self) -> float:
-        """By how much, in nats, the slightest change of weights can move a log-prob: a token enters or leaves."""
-        return -math.log(self.top_p) + (math.log1p(1 / self.top_k) if self.top_k else 0.0)
 
     def __call__(self, probs: Tensor) -> Tensor:
         """Zero the tokens that top-k, and then top-p, leave out. [N, vocabulary]"""

@@ -2,10 +2,13 @@
 
 SCORE = "reward/score"
 LEVELS = "reward/levels"
+FLAT_GROUPS = "reward/flat_groups"
 TRUTHS = "reward/ground_truths"
 VALIDATION = "val/score"
 KL = "kl/ref"
 STEP_KL = "kl/step"
+ENGINE_KL = "kl/engine"
+KL_COEF = "kl/coef"
 KL_WEIGHT = "kl/weight"
 ENTROPY = "actor/entropy"
 ADVANTAGE_STD = "actor/advantage_std"

@@ -6,12 +6,21 @@ from dataclasses import dataclass
 from itertools import cycle
 
 from lit_rlhf.conditions.base import mean
-from lit_rlhf.conditions.collapse import DIVERSITY, ENTROPY, KL, LENGTH, VALIDATION
+from lit_rlhf.conditions.engine_gap import HALF_PRECISION_LIMIT
+from lit_rlhf.conditions.metric_names import (
+    DIVERSITY,
+    ENGINE_KL,
+    ENTROPY,
+    FLAT_GROUPS,
+    KL,
+    KL_COEF,
+    LENGTH,
+    SCORE,
+    STEP_KL,
+    VALIDATION,
+)
 from lit_rlhf.history.run import Run
-from lit_rlhf.report.course import SCORE
 from lit_rlhf.report.curves import MOST_MARKS, Curve, Json, event_marks, label, notable, undone_stretches
-from lit_rlhf.report.faults import ENGINE_KL_LIMIT
-from lit_rlhf.report.findings import ENGINE_KL, FLAT_GROUPS, KL_COEF, STEP_KL
 from lit_rlhf.report.words import duration
 
 COLOURS = ("#2563eb", "#ea580c", "#059669", "#9333ea", "#db2777", "#0891b2", "#a16207", "#64748b")
@@ -36,7 +45,7 @@ PANELS = (
     Panel("Diversity", "The share of a batch's token pairs that are distinct.", {DIVERSITY: ""}, (0, 1)),
     Panel("KL coefficient", "The penalty for each nat.", {KL_COEF: ""}),
     Panel("KL of one step", "How far one iteration moved the policy.", {STEP_KL: ""}),
-    Panel("KL of the sampler", "Against the trainer. It should be near 0.", {ENGINE_KL: ""}, (0, ENGINE_KL_LIMIT)),
+    Panel("KL of the sampler", "Against the trainer. It should be near 0.", {ENGINE_KL: ""}, (0, HALF_PRECISION_LIMIT)),
     Panel("Entropy", "Nats a token.", {ENTROPY: ""}),
     Panel("Length", "Tokens in a response.", {LENGTH: ""}),
     Panel(

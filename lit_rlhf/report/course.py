@@ -8,11 +8,11 @@ from itertools import takewhile
 
 from lit_rlhf.conditions import Condition, Reading
 from lit_rlhf.conditions.base import mean, noise
-from lit_rlhf.conditions.collapse import LEVELS, RESPONSES, TRUTHS, VALIDATION, is_graded
+from lit_rlhf.conditions.collapse import is_graded
+from lit_rlhf.conditions.metric_names import LEVELS, RESPONSES, SCORE, TRUTHS, VALIDATION
 from lit_rlhf.events import Event
 from lit_rlhf.history.reading import History, finite_values
 
-SCORE = "reward/score"
 EDGE = 5  # iterations whose mean stands for a run's start, or for its end
 SIGMAS = 2.5  # standard errors that make a rise clear
 LEAST_GAIN = 0.05  # of reward/std, or a long run could prove a gain that nobody would notice

@@ -3,21 +3,12 @@
 from dataclasses import dataclass, replace
 from statistics import median
 
-from lit_rlhf.conditions.collapse import DIVERSITY, ENTROPY, KL, VALIDATION
+from lit_rlhf.conditions.metric_names import DIVERSITY, ENGINE_KL, ENTROPY, FLAT_GROUPS, KL, KL_COEF, SCORE, VALIDATION
 from lit_rlhf.events import Event
 from lit_rlhf.history.run import Run
-from lit_rlhf.report.course import EDGE, SCORE, Course
+from lit_rlhf.report.course import EDGE, Course
 from lit_rlhf.report.faults import FAR_KL, LOW_ENTROPY, MOSTLY_FLAT, Faults
-from lit_rlhf.report.findings import (
-    ENGINE_KL,
-    FLAT_GROUPS,
-    KL_COEF,
-    Finding,
-    is_steered,
-    more_penalty,
-    movements,
-    scaled_rate,
-)
+from lit_rlhf.report.findings import Finding, is_steered, more_penalty, movements, scaled_rate
 from lit_rlhf.report.words import counted, number
 
 # Iterations after which a flat score means something. A run that is still going gets the benefit of the doubt.

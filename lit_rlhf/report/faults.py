@@ -5,25 +5,24 @@ from functools import cached_property
 from statistics import median
 
 from lit_rlhf.conditions import Collapse, Drop
-from lit_rlhf.conditions.collapse import DIVERSITY, ENTROPY, KL, LENGTH, VALIDATION
-from lit_rlhf.history.run import Run
-from lit_rlhf.report.course import EDGE, SCORE, Alarm, Course
-from lit_rlhf.report.findings import (
+from lit_rlhf.conditions.engine_gap import HALF_PRECISION_LIMIT, overlap_allowance
+from lit_rlhf.conditions.metric_names import (
+    DIVERSITY,
     ENGINE_KL,
+    ENTROPY,
     FLAT_GROUPS,
+    KL,
+    LENGTH,
+    SCORE,
     STEP_KL,
-    Finding,
-    guards,
-    is_steered,
-    more_penalty,
-    movements,
-    scaled_rate,
+    VALIDATION,
 )
+from lit_rlhf.history.run import Run
+from lit_rlhf.report.course import EDGE, Alarm, Course
+from lit_rlhf.report.findings import Finding, guards, is_steered, more_penalty, movements, scaled_rate
 from lit_rlhf.report.words import number
 
 # KLs are in nats a token.
-ENGINE_KL_LIMIT = 0.01  # what half precision explains
-OVERLAP_MARGIN = 20.0  # times kl/step, by which a sampler that runs one iteration behind may differ
 FAR_KL, VERY_FAR_KL, EXTREME_KL = 0.5, 1.0, 2.0
 KL_GROWTH = 1.5  # over the run's second half
 LOW_ENTROPY, SPENT_ENTROPY = 0.25, 0.05  # shares of the entropy at the start
@@ -49,7 +48,11 @@ class Faults:
     def mismatch(self) -> Finding | None:
         gaps = self.course.values(ENGINE_KL)
         overlaps = self.run.options.get("data.engine.overlap")
-        limit = ENGINE_KL_LIMIT + (OVERLAP_MARGIN * median(self.course.values(STEP_KL) or [0]) if overlaps else 0)
+        limit = HALF_PRECISION_LIMIT
+        if overlaps:
+            top_p, top_k = self._positive("data.top_p") or 1.0, self._positive("data.top_k")
+            limit += overlap_allowance(median(self.course.values(STEP_KL) or [0]), top_p, top_k)
+        limit = max(limit, self._positive("model.max_engine_kl") or 0)
         over = [gap for gap in gaps if gap > limit]
         if ENGINE_KL in self.run.error:
             evidence = self.run.error
@@ -66,6 +69,11 @@ class Faults:
             advice.append("Switch the engine's `overlap` off, or lower the learning rate.")
         summary = "The responses did not come from the policy that is trained, so its gradients are biased."
         return Finding("Sampler mismatch", summary, [evidence], advice)
+
+    def _positive(self, option: str) -> float | None:
+        """A saved config may have been edited, so anything else counts as unset."""
+        value = self.run.options.get(option)
+        return value if isinstance(value, int | float) and 0 < value < 1e300 else None
 
     def divergence(self) -> Finding | None:
         evidence = [self.run.error] if "NaN" in self.run.error and "logits" in self.run.error else []

@@ -4,12 +4,11 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from lit_rlhf.conditions.base import noise
-from lit_rlhf.conditions.collapse import DIVERSITY, ENTROPY, KL, LENGTH, VALIDATION
+from lit_rlhf.conditions.metric_names import DIVERSITY, ENTROPY, KL, KL_COEF, LENGTH, SCORE, VALIDATION
 from lit_rlhf.history.run import Run
-from lit_rlhf.report.course import SCORE, Course
+from lit_rlhf.report.course import Course
 from lit_rlhf.report.words import number
 
-STEP_KL, ENGINE_KL, KL_COEF, FLAT_GROUPS = "kl/step", "kl/engine", "kl/coef", "reward/flat_groups"
 LEAST_KL_COEF = 0.02  # what Rollback lifts the coefficient to
 
 Tone = Literal["good", "unsure", "bad"]

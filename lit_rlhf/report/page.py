@@ -12,13 +12,12 @@ from typing import Any
 import jinja2
 from markupsafe import Markup, escape
 
-from lit_rlhf.conditions.collapse import DIVERSITY, KL, VALIDATION
+from lit_rlhf.conditions.metric_names import DIVERSITY, KL, SCORE, VALIDATION
 from lit_rlhf.history.files import write_whole
 from lit_rlhf.history.responses import Selection, select_responses
 from lit_rlhf.history.run import Run
 from lit_rlhf.report import words
 from lit_rlhf.report.charts import charts, colours
-from lit_rlhf.report.course import SCORE
 from lit_rlhf.report.curves import notable
 from lit_rlhf.report.diagnosis import Diagnosis, diagnose
 

@@ -7,10 +7,9 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import TensorBoardLogger, WandbLogger
 from rich.text import Text
 
-from lit_rlhf.conditions.collapse import VALIDATION
+from lit_rlhf.conditions.metric_names import SCORE, VALIDATION
 from lit_rlhf.history.responses import prompt_text
 from lit_rlhf.history.run import Run
-from lit_rlhf.report.course import SCORE
 from lit_rlhf.report.diagnosis import diagnose
 from lit_rlhf.report.findings import Finding
 from lit_rlhf.report.words import deeds, ending, number, shortened, visible

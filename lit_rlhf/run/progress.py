@@ -11,8 +11,8 @@ from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
 
+from lit_rlhf.conditions.metric_names import SCORE
 from lit_rlhf.parallel.stopwatch import Stopwatch
-from lit_rlhf.report.course import SCORE
 from lit_rlhf.report.findings import Finding
 from lit_rlhf.report.words import duration, number
 

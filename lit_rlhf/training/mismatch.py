@@ -4,12 +4,9 @@ from collections import deque
 
 import torch
 
+from lit_rlhf.conditions.engine_gap import FP32_LIMIT, HALF_PRECISION_LIMIT, overlap_allowance
 from lit_rlhf.errors import UsageError
 from lit_rlhf.rollout import Rollout
-
-FP32_LIMIT, HALF_PRECISION_LIMIT = 1e-4, 1e-2
-# kl/step is measured partway through an iteration, or on few responses, so it can understate the whole.
-STALENESS_MARGIN = 20.0
 
 
 class MismatchAlarm:
@@ -18,12 +15,12 @@ class MismatchAlarm:
         self.step_kls: deque[float] = deque(maxlen=3)
 
     def check(self, engine_kl: float, rollout: Rollout, trainer_dtype: torch.dtype) -> None:
-        origin = rollout.origin
+        origin, cut = rollout.origin, rollout.truncation
         dtype = trainer_dtype if origin.dtype == torch.float32 else origin.dtype
         allowed = FP32_LIMIT if dtype == torch.float32 else HALF_PRECISION_LIMIT
         explained_by = str(dtype).removeprefix("torch.")
         if origin.is_stale:
-            allowed += STALENESS_MARGIN * max(self.step_kls, default=0) + rollout.truncation.largest_jump**2 / 2
+            allowed += overlap_allowance(max(self.step_kls, default=0), cut.top_p, cut.top_k)
             explained_by = "overlap"
         if self.limit is not None:
             allowed, explained_by = self.limit, "max_engine_kl"

@@ -128,3 +128,17 @@ def test_overlap_explains_a_gap_in_proportion_to_the_step():
     rows = history({"kl/engine": 0.02, "kl/step": 0.01})
     assert title(rows) == "Sampler mismatch"
     assert title(rows, config="data: {engine: {class_path: E, init_args: {overlap: true}}}") == "Healthy"
+
+
+@pytest.mark.parametrize(
+    ("config", "expected"),
+    [
+        ("data: {top_p: 0.8, engine: {class_path: E, init_args: {overlap: true}}}", "Healthy"),
+        ("data: {top_k: 4, engine: {class_path: E, init_args: {overlap: true}}}", "Healthy"),
+        ("model: {max_engine_kl: 0.03}", "Healthy"),
+        ("data: {top_p: 0.8}", "Sampler mismatch"),
+        ("data: {top_p: -1, top_k: many, engine: {class_path: E, init_args: {overlap: true}}}", "Sampler mismatch"),
+    ],
+)
+def test_a_gap_that_the_trainer_allows_is_no_fault(config, expected):
+    assert title(history({"kl/engine": 0.02, "kl/step": 1e-4}), config=config) == expected

@@ -21,7 +21,8 @@ from lit_rlhf.prompts.columns import Columns
 from lit_rlhf.prompts.encoding import OVERLONG_CHOICES, PromptEncoder
 from lit_rlhf.prompts.files import as_sources
 from lit_rlhf.prompts.loading import load_prompts
-from lit_rlhf.rewards import FunctionReward, Reward, RewardMix
+from lit_rlhf.rewards import FunctionReward, Reward
+from lit_rlhf.rewards.mix import RewardMix
 from lit_rlhf.rollout import Rollout
 from lit_rlhf.sampling import settings
 from lit_rlhf.sampling.responding import Recipe, Responder, collate

@@ -57,7 +57,7 @@ class RLHFModule(Networks):
         compile: Run the transformer blocks through torch.compile. The first iteration then takes minutes longer.
         lora_rank: Train only LoRA adapters of this rank. The reference is then the policy without them.
         lora_alpha: The adapters are scaled by lora_alpha / lora_rank. By default, twice the rank.
-        lora_targets: The ends of the names of the layers to adapt. By default, all linear ones but the head.
+        lora_targets: The ends of the names of the layers to adapt. By default, all linear ones but head and routers.
         advantage: An estimator's name, or the import path of a function `(Episodes) -> Tensor`.
         gamma: The discount for each token.
         lam: GAE's λ.
@@ -169,6 +169,8 @@ class RLHFModule(Networks):
             warn_idle("while use_reference is false", kl_in=kl_in, kl_estimator=kl_estimator)
         estimator = choose_function("advantage", chosen.advantage, ADVANTAGES)
         self.credit = Credit(estimator, chosen.gamma, chosen.lam, chosen.whiten_advantages)
+        if mini_batch_responses is not None:
+            warn_idle("beside mini_batch_responses", mini_batches=mini_batches)
         self.batching = Batching(update_epochs, chosen.mini_batches, mini_batch_responses, micro_batch_tokens)
         self.schedule = Schedule(lr_schedule, lr_warmup_iterations, final_lr_factor)
         self.peak_lrs = {"actor": actor_lr} | ({"critic": chosen.critic_lr} if chosen.has_critic else {})
@@ -313,6 +315,7 @@ class RLHFModule(Networks):
     def late_metrics(self) -> list[str]:
         """Those that the first iteration may lack. Callbacks take any other that it lacks for a mistake."""
         updates = [f"{network}/{name}" for network in self.peak_lrs for name in UPDATE_METRICS[network]]
+        updates += [f"actor/{term}_loss" for term in self.objective.terms]
         data = getattr(self.trainer, "datamodule", None)
         return [*updates, *(validation_metric_names(data) if self.trainer.enable_validation else ())]
 

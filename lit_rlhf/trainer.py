@@ -53,6 +53,7 @@ class RLHFTrainer(LoggingTrainer):
     def __init__(
         self,
         default_root_dir: str | Path | None = None,
+        *,
         checkpoint_every: int = 50,
         keep_checkpoints: int = 2,
         save_rollouts: bool = True,
@@ -108,6 +109,10 @@ def _resolved(options: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(interval, int | float | None):  # each rank would go by its own clock, and they would hang
         raise UsageError(f"trainer.val_check_interval counts iterations, so it cannot be the time {interval}.")
     require_positive(val_check_interval=interval)
+    if isinstance(interval, float) and interval > 1:
+        if not interval.is_integer():
+            raise UsageError(f"trainer.val_check_interval is {interval}: neither iterations nor a share of an epoch.")
+        interval = options["val_check_interval"] = int(interval)
     if options["check_val_every_n_epoch"] and interval == DEFAULTS["val_check_interval"]:
         options["val_check_interval"] = None  # by epoch, as asked
     elif isinstance(interval, float):  # a share of an epoch, which Lightning takes only along with this

@@ -15,13 +15,24 @@ RECORD = ROOT / "tests/data/public_names.txt"
 PACKAGES = ["lit_rlhf", *(f"lit_rlhf.{name}" for name in ("callbacks", "conditions", "engines", "rewards"))]
 
 
+# What the docs tell users to import or to expect as an argument, beside each package's `__all__`.
+ELSEWHERE = {
+    "lit_rlhf.algorithms.advantages": ["Episodes"],
+    "lit_rlhf.algorithms.losses": ["Clip", "Tokens"],
+    "lit_rlhf.callbacks.base": ["CoefficientCallback"],  # for `attribute`, which several callbacks pass on to it
+    "lit_rlhf.checks.memory": ["estimate_memory"],
+    "lit_rlhf.checks.setup": ["GIB", "Machine"],
+    "lit_rlhf.rollout": ["Prompt", "Sample"],
+}
+
+
 def offered():
     """An argument that may be given by place is recorded with it. The model's and data's are the config keys too."""
     yield from (f"command {name}" for name in COMMANDS)
     yield from (f"option --{option.name}" for option in (*RUN_OPTIONS, *CHECK_OPTIONS))
     yield from (f"reward {name}" for name in importlib.import_module("lit_rlhf.rewards").SHORT_NAMES)
-    for package in map(importlib.import_module, PACKAGES):
-        for name in package.__all__:
+    for package in map(importlib.import_module, [*PACKAGES, *ELSEWHERE]):
+        for name in ELSEWHERE.get(package.__name__) or package.__all__:
             yield (path := f"{package.__name__}.{name}")
             value = getattr(package, name)
             function = value.__init__ if inspect.isclass(value) else value

@@ -1,7 +1,7 @@
 """Stability callbacks. Each works alone, in any LightningModule, with only torch and Lightning installed."""
 
 from lit_rlhf.callbacks.adaptive_kl import AdaptiveKL
-from lit_rlhf.callbacks.base import StabilityCallback, Verdict
+from lit_rlhf.callbacks.base import Decision, StabilityCallback
 from lit_rlhf.callbacks.dual_clip import DualClip
 from lit_rlhf.callbacks.early_stop import EarlyStop
 from lit_rlhf.callbacks.entropy_bonus import EntropyBonus
@@ -17,6 +17,7 @@ from lit_rlhf.callbacks.warn import Warn
 
 __all__ = [
     "AdaptiveKL",
+    "Decision",
     "DualClip",
     "EarlyStop",
     "EntropyBonus",
@@ -29,6 +30,5 @@ __all__ = [
     "ScaleKL",
     "StabilityCallback",
     "StepBrake",
-    "Verdict",
     "Warn",
 ]

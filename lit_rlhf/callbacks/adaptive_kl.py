@@ -3,18 +3,18 @@ from dataclasses import dataclass
 from typing import Any
 
 from lit_rlhf.algorithms.kl_control import DampedRule, VerlRule
-from lit_rlhf.callbacks.base import CoefficientCallback, Verdict
+from lit_rlhf.callbacks.base import CoefficientCallback, Decision
 from lit_rlhf.conditions import Reading, When
 from lit_rlhf.conditions.base import Window
 from lit_rlhf.conditions.metric_names import RESPONSES
-from lit_rlhf.errors import UsageError, require_between, require_choice, require_positive
+from lit_rlhf.errors import UsageError, require_between, require_choice, require_positive, warn_idle
 
 REPORTED_MOVE = 4.0  # steering is an event each time that it has moved the coefficient by this factor
 
 
 @dataclass(frozen=True)
-class _Reset(Verdict):
-    """Sets the coefficient, where a plain verdict multiplies it."""
+class _Reset(Decision):
+    """Sets the coefficient, where a plain decision multiplies it."""
 
 
 class AdaptiveKL(CoefficientCallback):
@@ -71,6 +71,8 @@ class AdaptiveKL(CoefficientCallback):
         steers_from = round(start + warmup, 12)  # or 0.2 + 0.4 would lie past 0.6, and cost a step
         if start < end <= steers_from:
             raise UsageError(f"{self.name}'s warmup is a share of the run, below {end - start:g}; not {warmup}.")
+        if not self.conditions:
+            warn_idle("without lower_target_when", min_target=min_target)
         self.first_target, self.monitor, self.initial = target, monitor, initial
         self.min_coef, self.max_coef = min_coef, max_coef
         self.damped, self.verl = DampedRule(gain, damping), VerlRule(horizon) if rule == "verl" else None
@@ -91,7 +93,7 @@ class AdaptiveKL(CoefficientCallback):
     def windows(self) -> list[Window]:
         return [self.owns, self.steers, *super().windows()]
 
-    def plan(self, progress: float) -> Verdict | None:
+    def plan(self, progress: float) -> Decision | None:
         stage = "steering" if progress in self.steers else "warming" if progress in self.owns else "waiting"
         before, self.stage = self.stage, stage
         attribute = self.coefficient.attribute
@@ -103,11 +105,13 @@ class AdaptiveKL(CoefficientCallback):
         if initial is None and before == "warming":  # a factor never leaves 0, so a warm-up must hand over a value
             initial = self.coefficient.configured or self.min_coef
         if initial is None:
-            return Verdict("adjust", "steering begins", f"hold {self.monitor} at {self.target:g} with {attribute}", 1.0)
+            return Decision(
+                "adjust", "steering begins", f"hold {self.monitor} at {self.target:g} with {attribute}", 1.0
+            )
         remedy = f"set {attribute} to {initial:g} and hold {self.monitor} at {self.target:g}"
         return _Reset("adjust", "steering begins", remedy, initial)
 
-    def decide(self, reading: Reading) -> Verdict | None:
+    def decide(self, reading: Reading) -> Decision | None:
         cause, kl = self.fired(reading), reading.values.get(self.monitor, math.nan)
         if self.stage != "steering":
             return None
@@ -115,22 +119,24 @@ class AdaptiveKL(CoefficientCallback):
         self.lowered += cause is not None
         factor = self._factor(kl, reading) if math.isfinite(kl) else 1.0
         if cause and self.target < before:
-            return Verdict("adjust", cause, f"lower the target to {self.target:g}", factor)
+            return Decision("adjust", cause, f"lower the target to {self.target:g}", factor)
 
         self.unreported *= 1.0 if self._is_pinned(factor) else factor
         if 1 / REPORTED_MOVE < self.unreported < REPORTED_MOVE:
-            return Verdict(None, value=factor) if factor != 1 else None
+            return Decision(None, value=factor) if factor != 1 else None
         moved, self.unreported = self.unreported, 1.0
         cause = f"{self.monitor} is {kl:.3g} against a target of {self.target:g}"
-        return Verdict("adjust", cause, f"move {self.coefficient.attribute}, by now by a factor of {moved:.2g}", factor)
+        return Decision(
+            "adjust", cause, f"move {self.coefficient.attribute}, by now by a factor of {moved:.2g}", factor
+        )
 
-    def act(self, trainer: Any, module: Any, verdict: Verdict) -> None:
-        if isinstance(verdict, _Reset):
-            self.coefficient.value = verdict.value
+    def act(self, trainer: Any, module: Any, decision: Decision) -> None:
+        if isinstance(decision, _Reset):
+            self.coefficient.value = decision.value
         else:
             # One that starts below the floor is not lifted to it, unless it is 0.
             floor = min(self.min_coef, self.coefficient.value) or self.min_coef
-            self.coefficient.value = self.coefficient.scaled(verdict.value, floor, self.max_coef)
+            self.coefficient.value = self.coefficient.scaled(decision.value, floor, self.max_coef)
 
     def on_rollback(self, trainer: Any, module: Any, step: int) -> None:
         super().on_rollback(trainer, module, step)

@@ -38,7 +38,7 @@ def _in_turn(callbacks: list[Callback]) -> list[Callback]:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Decision:
     """A decision, not yet carried out. Without an `action` it is routine steering, and no event."""
 
     action: Action | None
@@ -84,16 +84,16 @@ class StabilityCallback(Callback):
     def attach(self, trainer: Any, module: Any) -> None:
         """Hook into the host, after any checkpoint has been restored. Skipped under `warn_only`."""
 
-    def plan(self, progress: float) -> Verdict | None:
+    def plan(self, progress: float) -> Decision | None:
         """Decide before a step, from the share of the run that is done."""
         return None
 
-    def decide(self, reading: Reading) -> Verdict | None:
+    def decide(self, reading: Reading) -> Decision | None:
         """Decide after a step, from its metrics."""
         return None
 
-    def act(self, trainer: Any, module: Any, verdict: Verdict) -> None:
-        """Carry a verdict out. Skipped under `warn_only`."""
+    def act(self, trainer: Any, module: Any, decision: Decision) -> None:
+        """Carry a decision out. Skipped under `warn_only`."""
 
     def on_rollback(self, trainer: Any, module: Any, step: int) -> None:
         """The weights have gone back to what they were at `step`."""
@@ -108,22 +108,22 @@ class StabilityCallback(Callback):
         reasons = [condition.update(reading) for condition in self.conditions]
         return next(filter(None, reasons), None)
 
-    def event(self, step: int, verdict: Verdict) -> Event | None:
-        if verdict.action is None:
+    def event(self, step: int, decision: Decision) -> Event | None:
+        if decision.action is None:
             return None
-        if not verdict.remedy:
-            return Event(step, self.name, verdict.action, verdict.cause)
+        if not decision.remedy:
+            return Event(step, self.name, decision.action, decision.cause)
         if self.warn_only:
-            return Event(step, self.name, "warn", f"{verdict.cause}; without warn_only it would {verdict.remedy}")
-        return Event(step, self.name, verdict.action, f"{verdict.cause}, so {verdict.remedy}")
+            return Event(step, self.name, "warn", f"{decision.cause}; without warn_only it would {decision.remedy}")
+        return Event(step, self.name, decision.action, f"{decision.cause}, so {decision.remedy}")
 
-    def carry_out(self, trainer: Any, step: int, verdict: Verdict | None) -> None:
-        if verdict is None:
+    def carry_out(self, trainer: Any, step: int, decision: Decision | None) -> None:
+        if decision is None:
             return
-        if event := self.event(step, verdict):
+        if event := self.event(step, decision):
             record(trainer, event)
         if not self.warn_only:
-            self.act(trainer, trainer.lightning_module, verdict)
+            self.act(trainer, trainer.lightning_module, decision)
 
     def read(self, trainer: Any, step: int) -> Reading:
         return Reading(step, self._progress, self.watch.read(trainer))

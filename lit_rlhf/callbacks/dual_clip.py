@@ -1,7 +1,7 @@
 from dataclasses import replace
 from typing import Any
 
-from lit_rlhf.callbacks.base import StabilityCallback, Verdict
+from lit_rlhf.callbacks.base import Decision, StabilityCallback
 from lit_rlhf.callbacks.seams.host import objective_of
 from lit_rlhf.conditions import Reading, When
 from lit_rlhf.errors import UsageError
@@ -28,14 +28,14 @@ class DualClip(StabilityCallback):
         if self.switched_on or not self.conditions:
             self._cap()
 
-    def decide(self, reading: Reading) -> Verdict | None:
+    def decide(self, reading: Reading) -> Decision | None:
         cause = self.fired(reading)
         if cause is None or self.switched_on:
             return None
         self.switched_on = True
-        return Verdict("adjust", cause, f"cap the ratio at {self.bound:g} from now on")
+        return Decision("adjust", cause, f"cap the ratio at {self.bound:g} from now on")
 
-    def act(self, trainer: Any, module: Any, verdict: Verdict) -> None:
+    def act(self, trainer: Any, module: Any, decision: Decision) -> None:
         self._cap()
 
     def _cap(self) -> None:

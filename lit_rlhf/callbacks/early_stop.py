@@ -2,21 +2,21 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from lit_rlhf.callbacks.base import StabilityCallback, Verdict
+from lit_rlhf.callbacks.base import Decision, StabilityCallback
 from lit_rlhf.callbacks.seams.health import HealthySnapshots, awaited_judges, sees_harm
 from lit_rlhf.callbacks.seams.host import require_open_strategy
 from lit_rlhf.callbacks.seams.snapshots import SnapshotStore
 from lit_rlhf.conditions import Above, Below, Collapse, Condition, Reading, When
 from lit_rlhf.conditions.base import mean
 from lit_rlhf.conditions.metric_names import SCORE, VALIDATION
-from lit_rlhf.errors import require_choice
+from lit_rlhf.errors import UsageError, require_choice
 
 TRAINING_SMOOTH = 3  # one batch's score is mostly luck
 
 
 @dataclass(frozen=True)
-class _Restore(Verdict):
-    """Ends the run with the best weights, where a plain verdict keeps the live ones."""
+class _Restore(Decision):
+    """Ends the run with the best weights, where a plain decision keeps the live ones."""
 
 
 class EarlyStop(StabilityCallback):
@@ -46,6 +46,8 @@ class EarlyStop(StabilityCallback):
     ) -> None:
         super().__init__(when, **options)
         require_choice("mode", mode, ("max", "min"))
+        if best == "auto" and mode == "min":
+            raise UsageError(f"{self.name} would deliver the lowest score. With mode min, name a metric as `best`.")
         validates = any(condition.metric == VALIDATION for condition in self.conditions)
         self.is_auto, self.sign = best == "auto", 1 if mode == "max" else -1
         self.best = (VALIDATION if validates else SCORE) if self.is_auto else best
@@ -71,28 +73,28 @@ class EarlyStop(StabilityCallback):
             require_open_strategy(trainer, self.name)
             self.snapshots.open(trainer, count=self.snapshots.calm + 1)
 
-    def decide(self, reading: Reading) -> Verdict | None:
+    def decide(self, reading: Reading) -> Decision | None:
         cause = self.fired(reading)
         if cause is None or self._stopped:
             return None
         self._stopped = True
-        return Verdict("stop", cause, "end the run")
+        return Decision("stop", cause, "end the run")
 
     def observe(self, trainer: Any) -> None:
         reading = self.read(trainer, trainer.global_step)
-        verdict = self.decide(reading)
-        if self._restores and (verdict or not self._stopped):
+        decision = self.decide(reading)
+        if self._restores and (decision or not self._stopped):
             self._keep_best(reading)
-        if verdict and self._restores and self._ranks() and not self._reached_goal():
+        if decision and self._restores and self._ranks() and not self._reached_goal():
             while self.snapshots.on_probation:  # any that are left met no harm
                 self.snapshots.promote()
-            verdict = _Restore(
-                "stop", verdict.cause, f"end the run with the weights of step {self.snapshots.healthy.step}"
+            decision = _Restore(
+                "stop", decision.cause, f"end the run with the weights of step {self.snapshots.healthy.step}"
             )
-        self.carry_out(trainer, reading.step, verdict)
+        self.carry_out(trainer, reading.step, decision)
 
-    def act(self, trainer: Any, module: Any, verdict: Verdict) -> None:
-        if isinstance(verdict, _Restore):
+    def act(self, trainer: Any, module: Any, decision: Decision) -> None:
+        if isinstance(decision, _Restore):
             self.snapshots.restore(trainer)
             self._restored = True
         trainer.should_stop = True

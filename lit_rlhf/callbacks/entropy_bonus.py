@@ -5,10 +5,10 @@ from torch import Tensor
 
 from lit_rlhf.algorithms.kl_control import steer
 from lit_rlhf.algorithms.losses import Tokens
-from lit_rlhf.callbacks.base import StabilityCallback, Verdict
+from lit_rlhf.callbacks.base import Decision, StabilityCallback
 from lit_rlhf.callbacks.seams.host import objective_of
 from lit_rlhf.conditions import Reading, When
-from lit_rlhf.errors import UsageError, require_positive
+from lit_rlhf.errors import UsageError, require_positive, warn_idle
 
 LEAST_SHARE = 0.01  # of `coef`, that steering may fall to
 
@@ -42,6 +42,8 @@ class EntropyBonus(StabilityCallback):
     ) -> None:
         super().__init__(when, **options)
         require_positive(coef=coef, duration=duration, target=target, max_coef=max_coef, gain=gain)
+        if not self.conditions:
+            warn_idle("without `when`", duration=duration)
         self.base_coef, self.duration, self.target, self.monitor = coef, duration, target, monitor
         self.max_coef, self.gain = max_coef, gain
         self.fired_at: int | None = None
@@ -59,18 +61,18 @@ class EntropyBonus(StabilityCallback):
     def attach(self, trainer: Any, module: Any) -> None:
         objective_of(module, self.name).add_term("entropy" if self.name == "EntropyBonus" else self.name, self._term)
 
-    def decide(self, reading: Reading) -> Verdict | None:
+    def decide(self, reading: Reading) -> Decision | None:
         was_on = self.coef > 0
         if cause := self.fired(reading):
             self.fired_at = reading.step
             if not was_on:
-                return Verdict("adjust", cause, f"add an entropy bonus of {self.coef:.3g}")
+                return Decision("adjust", cause, f"add an entropy bonus of {self.coef:.3g}")
         elif self.fired_at is not None and self.duration and reading.step >= self.fired_at + self.duration:
             self.fired_at = None
-            return Verdict("adjust", f"{self.duration} steps have been calm", "end the entropy bonus")
+            return Decision("adjust", f"{self.duration} steps have been calm", "end the entropy bonus")
         return self._steer(reading.values.get(self.monitor, math.nan)) if was_on else None
 
-    def _steer(self, entropy: float) -> Verdict | None:
+    def _steer(self, entropy: float) -> Decision | None:
         if self.target is None or not math.isfinite(entropy):
             return None
         scale = self.scale / steer(entropy, self.target, self.gain)
@@ -79,7 +81,7 @@ class EntropyBonus(StabilityCallback):
             return None
         self.reported_scale = self.scale
         cause = f"{self.monitor} is {entropy:.3g} against a target of {self.target:g}"
-        return Verdict("adjust", cause, f"move the entropy bonus, by now to {self.coef:.3g}")
+        return Decision("adjust", cause, f"move the entropy bonus, by now to {self.coef:.3g}")
 
     def _term(self, tokens: Tokens) -> Tensor | None:
         if tokens.entropy is None:

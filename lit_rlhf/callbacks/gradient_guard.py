@@ -4,10 +4,10 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from lit_rlhf.callbacks.base import StabilityCallback, Verdict
+from lit_rlhf.callbacks.base import Decision, StabilityCallback
 from lit_rlhf.callbacks.seams.host import gradient_scale, loss_scaler, veto
 from lit_rlhf.conditions import Reading, Spike
-from lit_rlhf.errors import require_choice, require_positive
+from lit_rlhf.errors import UsageError, require_choice, require_positive
 from lit_rlhf.parallel.gradients import clip_gradients, gradient_norm
 
 # A finished run's columns for the first and the second optimizer.
@@ -59,17 +59,19 @@ class GradientGuard(StabilityCallback):
     ) -> None:
         super().__init__(when=None, **options)
         require_choice("on_spike", on_spike, ("clip", "skip"))
+        if keep_clipping and on_spike == "skip":
+            raise UsageError(f"{self.name} cannot both skip spikes and keep_clipping. Choose one.")
         require_positive(spike_factor=spike_factor, limit=limit, clip_to=clip_to)
         self.spike_factor, self.limit = spike_factor, limit or math.inf
         self.on_spike, self.clip_to, self.keep_clipping = on_spike, clip_to, keep_clipping
         self.spikes = _Spikes(Spike("norm", spike_factor or 1.0, floor=spike_floor, lookback=50))
         self.clipping: dict[int, float] = {}  # by optimizer, the norm that it is held to for good
 
-    def decide(self, reading: Reading) -> Verdict | None:
+    def decide(self, reading: Reading) -> Decision | None:
         """On a finished run. A live one is judged by the gradients themselves, and logs nothing to here."""
         logged = [(number, name) for number, name in enumerate(_LOGGED_NORMS) if name in reading.values]
-        verdicts = [self._judge(number, name, reading.values[name], reading.step) for number, name in logged]
-        return next((verdict for verdict in verdicts if verdict and verdict.action), None)
+        decisions = [self._judge(number, name, reading.values[name], reading.step) for number, name in logged]
+        return next((decision for decision in decisions if decision and decision.action), None)
 
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Optimizer) -> None:
         self._optimizer, self._scale = optimizer, gradient_scale(trainer, optimizer) or 1.0
@@ -82,21 +84,24 @@ class GradientGuard(StabilityCallback):
         label = f"the gradient norm of optimizer {number}" if len(trainer.optimizers) > 1 else "the gradient norm"
         self.carry_out(trainer, step, self._judge(number, label, norm, step))
 
-    def act(self, trainer: Any, module: Any, verdict: Verdict) -> None:
-        if verdict.action == "skip":
+    def act(self, trainer: Any, module: Any, decision: Decision) -> None:
+        if decision.action == "skip":
             veto(trainer, self._optimizer)
         else:
-            clip_gradients(self._optimizer, verdict.value * self._scale, self._norm)
+            clip_gradients(self._optimizer, decision.value * self._scale, self._norm)
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        vars(self).pop("_optimizer", None)  # reused in a sweep, it would keep this run's weights in memory
 
     def on_rollback(self, trainer: Any, module: Any, step: int) -> None:
         for spike in self.spikes.values():
             spike.forget_after(step)
 
-    def _judge(self, number: int, label: str, norm: float, step: int) -> Verdict | None:
+    def _judge(self, number: int, label: str, norm: float, step: int) -> Decision | None:
         if not math.isfinite(norm):
-            return Verdict("skip", f"{label} is {norm}", "skip this update")
+            return Decision("skip", f"{label} is {norm}", "skip this update")
         if number in self.clipping:
-            return Verdict(None, value=self.clipping[number])
+            return Decision(None, value=self.clipping[number])
         spike = self.spikes[number]
         spike.remember(Reading(step, 0.0, {spike.metric: norm}))
         threshold = min(self.limit, spike.threshold if self.spike_factor else math.inf)
@@ -105,7 +110,7 @@ class GradientGuard(StabilityCallback):
         cause, held = f"{label} is {norm:.4g}, above {threshold:.4g}", self.clip_to or threshold
         if self.keep_clipping:
             self.clipping[number] = held
-            return Verdict("adjust", cause, f"clip it to {held:.4g} from now on", held)
+            return Decision("adjust", cause, f"clip it to {held:.4g} from now on", held)
         if self.on_spike == "skip":
-            return Verdict("skip", cause, "skip this update")
-        return Verdict("adjust", cause, f"clip it to {held:.4g}", held)
+            return Decision("skip", cause, "skip this update")
+        return Decision("adjust", cause, f"clip it to {held:.4g}", held)

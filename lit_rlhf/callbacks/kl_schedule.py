@@ -2,7 +2,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
-from lit_rlhf.callbacks.base import CoefficientCallback, Verdict
+from lit_rlhf.callbacks.base import CoefficientCallback, Decision
 from lit_rlhf.conditions.base import Window
 from lit_rlhf.errors import UsageError, require_between
 
@@ -30,13 +30,13 @@ class KLSchedule(CoefficientCallback):
     def windows(self) -> list[Window]:
         return [window for window, _ in self.phases]
 
-    def plan(self, progress: float) -> Verdict | None:
+    def plan(self, progress: float) -> Decision | None:
         for window, coef in self.phases:
             if progress in window and self.current != (window.start, coef):
                 self.current = (window.start, coef)
                 cause = f"the phase from {window.start:.0%} of the run begins"
-                return Verdict("adjust", cause, f"set {self.coefficient.attribute} to {coef:g}", coef)
+                return Decision("adjust", cause, f"set {self.coefficient.attribute} to {coef:g}", coef)
         return None
 
-    def act(self, trainer: Any, module: Any, verdict: Verdict) -> None:
-        self.coefficient.value = verdict.value
+    def act(self, trainer: Any, module: Any, decision: Decision) -> None:
+        self.coefficient.value = decision.value

@@ -6,7 +6,7 @@ from torch import Tensor
 from lit_rlhf.algorithms.kl import k3_plus
 from lit_rlhf.algorithms.kl_control import LeashRule
 from lit_rlhf.algorithms.losses import Tokens
-from lit_rlhf.callbacks.base import CoefficientCallback, Verdict
+from lit_rlhf.callbacks.base import CoefficientCallback, Decision
 from lit_rlhf.callbacks.seams.host import objective_of
 from lit_rlhf.conditions import Reading, When, parse_conditions
 from lit_rlhf.conditions.metric_names import ADVANTAGE_STD, ENTROPY, KL, KL_WEIGHT, LENGTH
@@ -66,7 +66,7 @@ class Leash(CoefficientCallback):
         super().attach(trainer, module)
         objective_of(module, self.name).add_term("leash" if self.name == "Leash" else self.name, self._term)
 
-    def decide(self, reading: Reading) -> Verdict | None:
+    def decide(self, reading: Reading) -> Decision | None:
         reasons = [condition.update(reading) for condition in self.conditions]
         known = {name: value for name, value in reading.values.items() if math.isfinite(value)}
         self.cause = self.cause or next(filter(None, reasons), "")
@@ -90,14 +90,14 @@ class Leash(CoefficientCallback):
             remedy = f"keep {KL} near {allowed:.2g} or below"
             if self.kl_floor:
                 remedy += f", with {self.coefficient.attribute} at {self.kl_floor:g} or more"
-            return Verdict("adjust", cause, remedy, self.kl_floor)
+            return Decision("adjust", cause, remedy, self.kl_floor)
         if worsened and before == 1:
-            return Verdict("adjust", worsened, f"allow less {KL} for as long as that lasts")
+            return Decision("adjust", worsened, f"allow less {KL} for as long as that lasts")
         return None
 
-    def act(self, trainer: Any, module: Any, verdict: Verdict) -> None:
+    def act(self, trainer: Any, module: Any, decision: Decision) -> None:
         if self.coefficient.is_bound:
-            self.coefficient.value = self.coefficient.scaled(floor=verdict.value)
+            self.coefficient.value = self.coefficient.scaled(floor=decision.value)
 
     def on_rollback(self, trainer: Any, module: Any, step: int) -> None:
         super().on_rollback(trainer, module, step)

@@ -1,7 +1,7 @@
 import math
 from typing import Any
 
-from lit_rlhf.callbacks.base import StabilityCallback, Verdict
+from lit_rlhf.callbacks.base import Decision, StabilityCallback
 from lit_rlhf.callbacks.seams.learning_rate import cut_learning_rate
 from lit_rlhf.conditions import Reading, When
 from lit_rlhf.conditions.base import mean
@@ -58,7 +58,7 @@ class LRBackoff(StabilityCallback):
     def attach(self, trainer: Any, module: Any) -> None:
         cut_learning_rate(trainer, lambda: self.scale, self.policy_only)
 
-    def decide(self, reading: Reading) -> Verdict | None:
+    def decide(self, reading: Reading) -> Decision | None:
         cause = self.fired(reading)
         step_kl = reading.values.get(STEP_KL, math.nan)
         if self.recover_below and abs(step_kl) < STANDSTILL:
@@ -72,12 +72,12 @@ class LRBackoff(StabilityCallback):
             self.scale = max(self.scale * cut, self.floor)
             if cut < self.factor**2 and reading.step <= (self.recover_after or 0):
                 self.ceiling = self.scale
-            return Verdict("adjust", cause, f"cut the learning rate to {self.scale:.3g} of its schedule")
+            return Decision("adjust", cause, f"cut the learning rate to {self.scale:.3g} of its schedule")
         is_calm = self.recover_after and reading.step >= self.calm_since + self.recover_after
         if self.scale < self.ceiling and is_calm and self._has_room():
             self.scale, self.calm_since = min(self.scale / self.factor, self.ceiling), reading.step
             remedy = f"raise the learning rate to {self.scale:.3g} of its schedule"
-            return Verdict("adjust", f"{self.recover_after} steps have been calm", remedy)
+            return Decision("adjust", f"{self.recover_after} steps have been calm", remedy)
         return None
 
     def _cut(self) -> float:

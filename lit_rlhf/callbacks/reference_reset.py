@@ -1,6 +1,6 @@
 from typing import Any
 
-from lit_rlhf.callbacks.base import StabilityCallback, Verdict
+from lit_rlhf.callbacks.base import Decision, StabilityCallback
 from lit_rlhf.conditions import Reading, When
 from lit_rlhf.errors import UsageError, require_positive
 
@@ -32,21 +32,21 @@ class ReferenceReset(StabilityCallback):
         if getattr(module, "lora", None) is not None:
             raise UsageError(f"{self.name} cannot work with lora_rank, where the reference is the frozen base model.")
 
-    def decide(self, reading: Reading) -> Verdict | None:
+    def decide(self, reading: Reading) -> Decision | None:
         cause = self.fired(reading)
         if self.every and reading.step >= self.reset_at + self.every:
             cause = cause or f"{self.every} steps have passed"
         if cause is None:
             return None
         self.reset_at = reading.step
-        return Verdict("adjust", cause, "make the policy the new reference")
+        return Decision("adjust", cause, "make the policy the new reference")
 
-    def act(self, trainer: Any, module: Any, verdict: Verdict) -> None:
+    def act(self, trainer: Any, module: Any, decision: Decision) -> None:
         module.reset_reference()
 
     def on_rollback(self, trainer: Any, module: Any, step: int) -> None:
         super().on_rollback(trainer, module, step)
         if self.reset_at > step:
             cause = f"the reference dates from after step {step}, which the run went back to"
-            self.carry_out(trainer, trainer.global_step, Verdict("adjust", cause, "make the policy the new reference"))
+            self.carry_out(trainer, trainer.global_step, Decision("adjust", cause, "make the policy the new reference"))
             self.reset_at = trainer.global_step

@@ -27,7 +27,7 @@ def replay(
         planned = [(callback, callback.plan(progress)) for callback in callbacks if step > 0]
         decided = [(callback, callback.decide(Reading(step, progress, metrics))) for callback in callbacks]
         events = [
-            event for callback, verdict in planned + decided if verdict and (event := callback.event(step, verdict))
+            event for callback, decision in planned + decided if decision and (event := callback.event(step, decision))
         ]
         yield from (event for event in events if event.action not in ("stop", "rollback"))
         if endings := [event for event in events if event.action in ("stop", "rollback")]:

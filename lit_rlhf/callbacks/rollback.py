@@ -2,7 +2,7 @@ import time
 from dataclasses import replace
 from typing import Any
 
-from lit_rlhf.callbacks.base import CoefficientCallback, Verdict
+from lit_rlhf.callbacks.base import CoefficientCallback, Decision
 from lit_rlhf.callbacks.seams.health import HealthySnapshots, awaited_judges, sees_harm
 from lit_rlhf.callbacks.seams.learning_rate import cut_learning_rate
 from lit_rlhf.callbacks.seams.snapshots import SnapshotStore
@@ -73,30 +73,30 @@ class Rollback(CoefficientCallback):
         self.snapshots.open(trainer, count=2)
         self._stopped, self._proposed_time = False, time.perf_counter()
 
-    def decide(self, reading: Reading) -> Verdict | None:
+    def decide(self, reading: Reading) -> Decision | None:
         cause = self.fired(reading)
         if cause is None or self._stopped:
             return None
         if self.used >= self.retries and not self.warn_only:
             self._stopped = True
-            return Verdict(
+            return Decision(
                 "stop", f"{cause}, with all {self.retries} retries used", "end the run with the healthy weights"
             )
         self.used += not self.warn_only
-        return Verdict("rollback", cause, "go back to the healthy weights")
+        return Decision("rollback", cause, "go back to the healthy weights")
 
     def observe(self, trainer: Any) -> None:
         reading = self.read(trainer, trainer.global_step)
-        verdict = self.decide(reading)
+        decision = self.decide(reading)
         if not self.warn_only:
             self.snapshots.review(reading, self.conditions)
-            verdict = verdict and replace(verdict, remedy=self._remedy(verdict))
-        self.carry_out(trainer, reading.step, verdict)
+            decision = decision and replace(decision, remedy=self._remedy(decision))
+        self.carry_out(trainer, reading.step, decision)
 
-    def act(self, trainer: Any, module: Any, verdict: Verdict) -> None:
+    def act(self, trainer: Any, module: Any, decision: Decision) -> None:
         raised = self._raised_coefficient() if self.coefficient.is_bound else None  # a buffer would go back too
         self.snapshots.restore(trainer)
-        if verdict.action == "stop":
+        if decision.action == "stop":
             trainer.should_stop = True
             return
         self.lr_scale *= self.lr_factor
@@ -148,9 +148,9 @@ class Rollback(CoefficientCallback):
     def _raised_coefficient(self) -> float:
         return self.coefficient.scaled(self.kl_factor, self.kl_floor, MAX_KL_COEF)
 
-    def _remedy(self, verdict: Verdict) -> str:
+    def _remedy(self, decision: Decision) -> str:
         weights = f"the weights of step {self.snapshots.healthy.step}"
-        if verdict.action == "stop":
+        if decision.action == "stop":
             return f"end the run with {weights}"
         changes = f"the learning rate at {self.lr_scale * self.lr_factor:.3g} of its schedule"
         if self.coefficient.is_bound:

@@ -1,6 +1,6 @@
 from typing import Any
 
-from lit_rlhf.callbacks.base import CoefficientCallback, Verdict
+from lit_rlhf.callbacks.base import CoefficientCallback, Decision
 from lit_rlhf.conditions import Reading, When
 from lit_rlhf.errors import require_between, require_positive
 
@@ -25,12 +25,12 @@ class ScaleKL(CoefficientCallback):
         require_between(0, ceiling, floor=floor)
         self.factor, self.floor, self.ceiling = factor, floor, ceiling
 
-    def decide(self, reading: Reading) -> Verdict | None:
+    def decide(self, reading: Reading) -> Decision | None:
         cause = self.fired(reading)
         if cause is None:
             return None
         remedy = f"multiply {self.coefficient.attribute} by {self.factor:g}"
-        return Verdict("adjust", cause, f"{remedy}, to {self.floor:g} at least" if self.floor else remedy)
+        return Decision("adjust", cause, f"{remedy}, to {self.floor:g} at least" if self.floor else remedy)
 
-    def act(self, trainer: Any, module: Any, verdict: Verdict) -> None:
+    def act(self, trainer: Any, module: Any, decision: Decision) -> None:
         self.coefficient.value = self.coefficient.scaled(self.factor, self.floor, self.ceiling)

@@ -3,7 +3,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from lit_rlhf.algorithms.objective import Objective
-from lit_rlhf.callbacks.base import StabilityCallback, Verdict
+from lit_rlhf.callbacks.base import Decision, StabilityCallback
 from lit_rlhf.callbacks.seams.host import veto
 from lit_rlhf.callbacks.seams.journal import run_folder
 from lit_rlhf.conditions import Reading, When
@@ -28,13 +28,13 @@ class StepBrake(StabilityCallback):
         self.end_run = end_run
         self._paused = False
 
-    def decide(self, reading: Reading) -> Verdict | None:
+    def decide(self, reading: Reading) -> Decision | None:
         cause = self.fired(reading)
         if cause and self.end_run:
-            return Verdict("stop", cause, "drop the rest of this iteration's updates, save and end the run")
-        return Verdict("pause", cause, "drop the rest of this iteration's updates") if cause else None
+            return Decision("stop", cause, "drop the rest of this iteration's updates, save and end the run")
+        return Decision("pause", cause, "drop the rest of this iteration's updates") if cause else None
 
-    def act(self, trainer: Any, module: Any, verdict: Verdict) -> None:
+    def act(self, trainer: Any, module: Any, decision: Decision) -> None:
         if isinstance(getattr(module, "objective", None), Objective):
             module.objective.halt()
         trainer.should_stop |= self.end_run
@@ -49,9 +49,9 @@ class StepBrake(StabilityCallback):
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Optimizer) -> None:
         if not self._paused:
             step = trainer.global_step + 1
-            verdict = self.decide(self.read(trainer, step))
-            self.carry_out(trainer, step, verdict)
-            self._paused = verdict is not None
+            decision = self.decide(self.read(trainer, step))
+            self.carry_out(trainer, step, decision)
+            self._paused = decision is not None
         if self._paused and not self.warn_only:  # also in a host that pays no heed to `halted`
             veto(trainer, optimizer)
 

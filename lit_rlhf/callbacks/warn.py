@@ -1,4 +1,4 @@
-from lit_rlhf.callbacks.base import StabilityCallback, Verdict
+from lit_rlhf.callbacks.base import Decision, StabilityCallback
 from lit_rlhf.conditions import Reading
 
 
@@ -7,6 +7,6 @@ class Warn(StabilityCallback):
 
     needs_when = True
 
-    def decide(self, reading: Reading) -> Verdict | None:
+    def decide(self, reading: Reading) -> Decision | None:
         cause = self.fired(reading)
-        return Verdict("warn", cause) if cause else None
+        return Decision("warn", cause) if cause else None

@@ -16,6 +16,7 @@ FP32 = 4
 GPU_RUNTIME = 1.5 * GIB  # CUDA's context, NCCL's buffers and workspaces
 PROCESS_RUNTIME = 0.6 * GIB  # Python with torch and transformers
 _LOGIT_COPIES = 3  # logits, log-probs and one temporary
+_SCORE_BYTES = 8  # for each head and pair of tokens, eager attention saves the scores and their softmax
 Parts = dict[str, float]  # bytes, by what holds them
 
 
@@ -104,7 +105,8 @@ def _passes(setup: Setup) -> Parts:
 
     passes = []
     for model in filter(None, (setup.policy, setup.critic)):
-        layer = model.saved_by_a_layer / grid.tensor_size
+        scores = _SCORE_BYTES / itemsize * model.eager_heads * tokens  # a packed row is attended to whole
+        layer = (model.saved_by_a_layer + scores) / grid.tensor_size
         saved = model.layers * model.width + layer if setup.gradient_checkpointing else model.layers * layer
         logits = _LOGIT_COPIES * FP32 * min(setup.logit_chunk_tokens, tokens) * model.vocabulary
         activations = itemsize * tokens * (saved + model.live_in_a_layer) + logits * (model is setup.policy)

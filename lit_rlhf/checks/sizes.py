@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from transformers.pytorch_utils import Conv1D
 
 from lit_rlhf.host import ModelSource
-from lit_rlhf.models.loading import load_config, load_skeleton
+from lit_rlhf.models.loading import backbone_of, load_config, load_skeleton
 
 
 @dataclass(frozen=True)
@@ -23,18 +23,19 @@ class ModelSize:
     mlp_width: int  # over the experts that a token visits
     vocabulary: int
     cache_width: int  # a token's keys and values, in one layer
+    eager_heads: int  # those that hold a matrix of scores, as fused attention does not
 
     @classmethod
     def of(cls, source: ModelSource, lora_targets: tuple[str, ...] = (), with_head: bool = True) -> Self:
         config = load_config(source)
         is_scorer = any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
         model = load_skeleton(source, AutoModelForSequenceClassification if is_scorer else AutoModelForCausalLM)
-        kept, text = model if with_head else model.base_model, config.get_text_config()
+        kept, text = model if with_head else backbone_of(model), config.get_text_config()
         outer = [part for part in kept.modules() if isinstance(part, nn.Embedding)]
         if with_head and (head := model.get_output_embeddings()) is not None:
             outer.append(head)
         ends = tuple(f".{target}" for target in lora_targets) or ("",)
-        adapted = [part for name, part in model.base_model.named_modules() if f".{name}".endswith(ends)]
+        adapted = [part for name, part in backbone_of(model).named_modules() if f".{name}".endswith(ends)]
 
         width, heads = _setting(text, "hidden_size"), _setting(text, "num_attention_heads")
         mlp_width = _setting(text, "moe_intermediate_size", "intermediate_size", "n_inner", "ffn_dim") or 4 * width
@@ -48,6 +49,7 @@ class ModelSize:
             mlp_width=mlp_width * (_setting(text, "num_experts_per_tok") or 1),
             vocabulary=_setting(text, "vocab_size"),
             cache_width=2 * (_setting(text, "num_key_value_heads") or heads) * head_width,
+            eager_heads=heads if model.config.get_text_config()._attn_implementation == "eager" else 0,
         )
 
     @property
@@ -56,7 +58,7 @@ class ModelSize:
 
     @property
     def saved_by_a_layer(self) -> int:
-        """For each token, until the backward pass. Fused attention keeps no matrix of scores."""
+        """For each token, until the backward pass, without any matrix of attention scores."""
         return 10 * self.width + 3 * self.mlp_width
 
     @property

@@ -35,7 +35,10 @@ def check_training_metrics(module: RLHFModule, data: RolloutDataModule, trainer:
     if not all(type(each) is Timer or type(each).__module__.startswith("lit_rlhf.") for each in callbacks):
         return
     parts = [f"reward/{reward.name}" for reward in data.mix.rewards]
-    known = [*training_metric_names(module.critic_source is not None), *parts]
+    terms = [f"actor/{each.name}_loss" for each in stability_callbacks(trainer)]  # a named bonus or leash logs one
+    known = [*training_metric_names(module.critic_source is not None), *parts, *terms]
+    if not module.use_reference:
+        known.remove("kl/ref")
     open_ended = ("val/", *(f"{part}_" for part in parts))  # validation has its own check; a reward counts outcomes
     for callback in stability_callbacks(trainer):
         for name in callback.required_metrics():

@@ -14,11 +14,11 @@ from lightning.pytorch import Callback
 from lit_rlhf.checks import overview
 from lit_rlhf.checks.advice import misleading_settings
 from lit_rlhf.checks.fitting import is_hopeless, remedy, shortage
-from lit_rlhf.checks.metric_names import check_training_metrics
 from lit_rlhf.checks.quick import check_callbacks, check_layout, check_validation_metrics
 from lit_rlhf.checks.rehearsal import Rehearsal
 from lit_rlhf.checks.setup import GIB, Machine, Setup, rewards_of
 from lit_rlhf.checks.trial import try_reward
+from lit_rlhf.checks.watched import check_training_metrics
 from lit_rlhf.cli import printable, tell
 from lit_rlhf.cli.configured import ConfiguredRun
 from lit_rlhf.cli.options import CHECK_OPTIONS
@@ -27,6 +27,7 @@ from lit_rlhf.cli.terminal import plain_terminal
 from lit_rlhf.engines import TorchEngine
 from lit_rlhf.errors import UsageError, require_positive, warn
 from lit_rlhf.module import RLHFModule
+from lit_rlhf.parallel.launch import check_launch
 from lit_rlhf.run.folder import RunFolder
 from lit_rlhf.trainer import RLHFTrainer
 
@@ -124,6 +125,8 @@ def _inspect(cli: _CheckedRun, findings: _Findings) -> None:
     module, data, trainer, is_prepared = cli.model, cli.datamodule, cli.trainer, False
     with findings.noting():
         _try_run_folder(trainer.run_folder, cli.config.ckpt_path)
+    if not cli.options.device_memory:
+        _try_launch(trainer)
     with findings.noting():
         check_callbacks(module, trainer)
     with findings.noting():
@@ -167,6 +170,14 @@ def _try_run_folder(folder: RunFolder, ckpt_path: str | None) -> None:
                 pass
         except UsageError as error:
             warn(f"fit would refuse its run folder: {error}")
+
+
+def _try_launch(trainer: RLHFTrainer) -> None:
+    """It only warns, as one may check on a login node what is to run under a launcher."""
+    try:
+        check_launch(trainer)
+    except UsageError as error:
+        warn(f"fit would refuse to start like this: {error}")
 
 
 def _device_count(devices: int | str | list[int]) -> int:

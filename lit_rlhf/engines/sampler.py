@@ -67,6 +67,11 @@ class Sampler:
         self._ahead = None
         return _finite(ranks.share_out(requests, lambda _: future.result()))
 
+    def close(self) -> None:
+        """vLLM wakes in order to shut down, which on several ranks it never does."""
+        with self.host.offloaded() if self._offloads and ranks.world_size() == 1 else nullcontext():
+            self.engine.close()
+
     @contextmanager
     def _room(self) -> Iterator[None]:
         with self.host.offloaded() if self._offloads else nullcontext():

@@ -44,7 +44,7 @@ class TorchEngine(Engine):
 
     model: PreTrainedModel
 
-    def __init__(self, batch_responses: int | None = None, dtype: str = "auto") -> None:
+    def __init__(self, *, batch_responses: int | None = None, dtype: str = "auto") -> None:
         require_positive(batch_responses=batch_responses)
         require_choice("dtype", dtype, ("auto", "float32", "bfloat16"))
         self.batch_responses, self.dtype_name = batch_responses, dtype

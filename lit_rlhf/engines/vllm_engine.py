@@ -41,6 +41,7 @@ class VLLMEngine(Engine):
 
     def __init__(
         self,
+        *,
         gpu_memory_utilization: float = 0.4,
         tensor_parallel_size: int = 1,
         dtype: str = "auto",

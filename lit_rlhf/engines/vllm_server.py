@@ -38,6 +38,7 @@ class VLLMServerEngine(Engine):
     def __init__(
         self,
         urls: Sequence[str] | str = "http://127.0.0.1:8000",
+        *,
         overlap: bool = False,
         weight_transfer: str = "folder",
         weights_dir: str | None = None,

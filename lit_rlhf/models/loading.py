@@ -49,7 +49,7 @@ def load_causal_config(source: ModelSource) -> PreTrainedConfig:
     if is_encoder or config.is_encoder_decoder or not is_known:
         raise UsageError(f"{source.name} is a {config.model_type} model, not a causal language model.")
     if getattr(config, "quantization_config", None):
-        raise UsageError(f"{source.name} is quantised, which cannot be trained. Use its bfloat16 or float32 release.")
+        raise UsageError(f"{source.name} is quantised, which is not supported. Use its bfloat16 or float32 release.")
     return config
 
 

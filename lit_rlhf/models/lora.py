@@ -23,7 +23,7 @@ _ADAPTER = "default"
 class Lora:
     rank: int
     alpha: float
-    targets: tuple[str, ...] = ()  # the ends of layers' names; none means every linear layer but the head
+    targets: tuple[str, ...] = ()  # the ends of layers' names; none means all that can be adapted, but the head
 
     @classmethod
     def choose(cls, rank: int | None, alpha: float | None, targets: Any) -> "Lora | None":

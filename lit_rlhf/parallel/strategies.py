@@ -42,6 +42,7 @@ class ShardedStrategy(FolderCheckpoints, ModelParallelStrategy):
 
     def __init__(
         self,
+        *,
         tensor_parallel_size: int = 1,
         sequence_parallel_size: int = 1,
         shard_size: int | None = None,

@@ -16,7 +16,6 @@ from lit_rlhf.rewards.length import LengthPenalty, OverlongPenalty
 
 if TYPE_CHECKING:
     from lit_rlhf.rewards.classifier import ClassifierReward
-    from lit_rlhf.rewards.mix import RewardMix as RewardMix  # the DataModule's, and no public name
 
 __all__ = [
     "BySourceReward",
@@ -47,8 +46,6 @@ SHORT_NAMES = {
     "length": "LengthPenalty",
     "overlong": "OverlongPenalty",
 }
-# These need torch, which `lit-rlhf score` does without.
-_HOMES = {"ClassifierReward": "classifier", "RewardMix": "mix"}
 
 
 def class_name_for(name: str) -> str:
@@ -62,6 +59,7 @@ def unknown_reward(name: str) -> UsageError:
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    """`ClassifierReward` needs torch, which `lit-rlhf score` does without."""
+    if name != "ClassifierReward":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return import_module(f"{__name__}.classifier").ClassifierReward

@@ -70,6 +70,7 @@ class BySourceReward(Reward):
         self,
         sources: dict[str, Reward] | None = None,
         default: Reward | None = None,
+        *,
         name: str = "by_source",
         weight: float = 1.0,
     ) -> None:

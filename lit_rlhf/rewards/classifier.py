@@ -35,6 +35,7 @@ class ClassifierReward(Reward):
         self,
         model: str,
         label: str | None = None,
+        *,
         include_prompt: bool = True,
         batch_responses: int = 32,
         trust_remote_code: bool = False,

@@ -48,6 +48,7 @@ class FunctionReward(Reward):
     def __init__(
         self,
         function: str | Callable[..., Any],
+        *,
         name: str | None = None,
         weight: float = 1.0,
         kwargs: dict[str, Any] | None = None,

@@ -67,6 +67,7 @@ class JudgeReward(Reward):
         url: str,
         model: str,
         rubric: str = _RUBRIC,
+        *,
         api_key_env: str = "JUDGE_API_KEY",
         show_ground_truth: bool = True,
         request_options: dict[str, Any] | None = None,

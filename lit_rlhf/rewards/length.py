@@ -25,7 +25,7 @@ class LengthPenalty(Reward):
     is_shaping = True
 
     def __init__(
-        self, per_token: float = 0.001, free_tokens: int = 0, name: str = "length", weight: float = 1.0
+        self, per_token: float = 0.001, free_tokens: int = 0, *, name: str = "length", weight: float = 1.0
     ) -> None:
         super().__init__(name, weight)
         require_between(0, per_token=per_token, free_tokens=free_tokens)
@@ -47,7 +47,7 @@ class OverlongPenalty(Reward):
 
     is_shaping = True
 
-    def __init__(self, max_tokens: int, buffer_tokens: int, name: str = "overlong", weight: float = 1.0) -> None:
+    def __init__(self, max_tokens: int, buffer_tokens: int, *, name: str = "overlong", weight: float = 1.0) -> None:
         super().__init__(name, weight)
         require_positive(max_tokens=max_tokens)
         require_between(1, max_tokens, buffer_tokens=buffer_tokens)

@@ -11,7 +11,7 @@ from lit_rlhf.engines.sampler import Sampler
 from lit_rlhf.parallel.stopwatch import Stopwatch
 from lit_rlhf.prompts.batches import PromptBatch, derive_seed
 from lit_rlhf.prompts.encoding import PromptEncoder, decode_response
-from lit_rlhf.rewards import RewardMix
+from lit_rlhf.rewards.mix import RewardMix
 from lit_rlhf.rollout import Origin, Prompt, Rollout, Sample, Scores
 from lit_rlhf.sampling.settings import without_stop_token
 from lit_rlhf.sampling.turns import Response, Turns
@@ -76,7 +76,7 @@ class Responder:
         self.sampler.begin(_requests(_starts(batch, recipe.samples_per_prompt)), recipe.sampling)
 
     def close(self) -> None:
-        self.sampler.engine.close()
+        self.sampler.close()
         if self._turns is not None:
             self._turns.close()
 

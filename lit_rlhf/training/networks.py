@@ -1,5 +1,6 @@
 """The actor, the critic and the frozen reference: building, placing and saving them."""
 
+import gc
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property, wraps
@@ -82,6 +83,8 @@ class Networks(LightningModule):
         activate(self.grid)
         if self.grid.device.type == "cuda":  # cuDNN plans anew for each shape, and no two batches have the same
             torch.backends.cuda.enable_cudnn_sdp(False)
+        if self.grid.device.type != "cpu":
+            gc.collect()  # an earlier run's module and trainer hold each other, and their weights are still there
         self.check_networks(self.grid)
 
     def configure_model(self) -> None:

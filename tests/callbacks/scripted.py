@@ -20,8 +20,8 @@ def trace(callback, attribute, rows):
     """The attribute after each row, and the steps of the events."""
     values, events = [], []
     for step, row in enumerate(rows, 1):
-        verdict = callback.decide(Reading(step, 0.0, row))
-        events += [step] * bool(verdict and verdict.action)
+        decision = callback.decide(Reading(step, 0.0, row))
+        events += [step] * bool(decision and decision.action)
         values.append(getattr(callback, attribute))
     return values, events
 

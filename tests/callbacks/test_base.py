@@ -95,7 +95,7 @@ def test_one_that_could_never_act_is_refused(kind):
         (AdaptiveKL, "damping", 0, -1),
         (AdaptiveKL, "warmup", 0.9, 1),
         (DualClip, "bound", 1.1, 1),
-        (EarlyStop, "mode", "min", "low"),
+        (EarlyStop, "mode", "max", "low"),
         (EarlyStop, "calm", 1, 0),
         (EntropyBonus, "coef", 9, 0),
         (GradientGuard, "on_spike", "skip", "drop"),
@@ -128,6 +128,8 @@ def test_an_option_out_of_range_is_named(kind, option, allowed, refused):
         (lambda: KLSchedule([(0, 1), (0.5, -1)]), "coefficient must be 0 or more"),
         (lambda: KLSchedule([(0.5, 1), (0.2, 1)]), "shares of the run"),
         (lambda: Rollback("a > 1", every_steps=1, every_epochs=1), "not both"),
+        (lambda: GradientGuard(on_spike="skip", keep_clipping=True), "Choose one"),
+        (lambda: EarlyStop("a > 1", mode="min"), "name a metric as `best`"),
     ],
 )
 def test_options_that_do_not_fit_together_are_refused(make, message):

@@ -51,8 +51,8 @@ def test_on_a_finished_run_each_networks_norms_are_judged_apart_and_across_a_res
     trace(before, "clipping", rows_of({"actor/grad_norm": CALM, "critic/grad_norm": 50}))
     after.load_state_dict(before.state_dict())
 
-    verdict = after.decide(Reading(6, 0, {"actor/grad_norm": 0.5, "critic/grad_norm": 600}))
-    assert (verdict.cause, verdict.value) == ("critic/grad_norm is 600, above 500", 500)
+    decision = after.decide(Reading(6, 0, {"actor/grad_norm": 0.5, "critic/grad_norm": 600}))
+    assert (decision.cause, decision.value) == ("critic/grad_norm is 600, above 500", 500)
 
 
 @pytest.mark.parametrize("fused", [False, True])

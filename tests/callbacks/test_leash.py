@@ -102,7 +102,7 @@ def test_after_a_rollback_it_stays_on_but_forgets_the_abandoned_drift(tmp_path):
     assert leash.coef == pytest.approx(0.5)
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error::lit_rlhf.errors.UsageWarning")
 def test_it_warns_of_a_missing_kl_only_once_it_is_needed_in_training():
     leash = Leash("bad > 0")
     leash.decide(Reading(1, 0, {"bad": 0}))

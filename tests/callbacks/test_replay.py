@@ -19,7 +19,7 @@ def events(callbacks, columns, first=1):
     return [(e.step, e.callback, e.action) for e in replay(callbacks, list(enumerate(rows, first)), length=4)]
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error::lit_rlhf.errors.UsageWarning")
 def test_it_ends_at_the_first_stop_or_rollback_which_comes_last_in_its_step():
     callbacks = [Rollback("bad > 1"), EarlyStop("bad > 1"), Warn("bad > 0")]
     assert events(callbacks, {"bad": [1, 2, 2]}) == [

@@ -26,9 +26,21 @@ def qwen(tmp_path_factory):
 @pytest.fixture(scope="module")
 def ppo(qwen):
     """On 8 GPUs of 80 GiB."""
-    data = RolloutDataModule(prompts_per_iteration=256, max_new_tokens=512, engine=VLLMEngine(0.5))
+    data = RolloutDataModule(
+        prompts_per_iteration=256, max_new_tokens=512, engine=VLLMEngine(gpu_memory_utilization=0.5)
+    )
     trainer = RLHFTrainer(accelerator="cpu", devices=8, precision="bf16-mixed")
     return Setup.of(RLHFModule(qwen, gradient_checkpointing=True), data, trainer, Machine(80 * GIB))
+
+
+def test_eager_attention_counts_with_the_square_of_a_row(tmp_path):
+    def activations(cap):
+        shape = {"num_hidden_layers": 2, "num_attention_heads": 8, "attn_logit_softcapping": cap}
+        AutoConfig.for_model("gemma2", **shape).save_pretrained(tmp_path)
+        module, data = RLHFModule(str(tmp_path), micro_batch_tokens=2048), RolloutDataModule(prompts_per_iteration=256)
+        return estimate_memory(Setup.of(module, data, RLHFTrainer(accelerator="cpu"))).training["activations"]
+
+    assert activations(50.0) - activations(None) == 2 * 8 * 2048**2 * 2 * 4  # two matrices of fp32
 
 
 def with_grid(setup, **options):
@@ -77,14 +89,17 @@ def test_each_engine_takes_its_own(ppo):
     def of(engine, setup=ppo):
         return estimate_memory(replace(setup, engine=engine))
 
-    assert of(VLLMEngine(0.5)).sampling["vLLM"] == 40 * GIB and "vLLM" not in of(VLLMEngine(0.5)).training
-    assert of(VLLMEngine(0.5, sleep=False)).training["vLLM"] == 40 * GIB
+    assert (
+        of(VLLMEngine(gpu_memory_utilization=0.5)).sampling["vLLM"] == 40 * GIB
+        and "vLLM" not in of(VLLMEngine(gpu_memory_utilization=0.5)).training
+    )
+    assert of(VLLMEngine(gpu_memory_utilization=0.5, sleep=False)).training["vLLM"] == 40 * GIB
     assert of(VLLMEngine(offload_trainer=True)).sampling.keys() == {"vLLM", "runtime"}
     assert of(TorchEngine()).training["engine's copy"] == 2 * PARAMETERS
     assert of(TorchEngine(dtype="float32")).training["engine's copy"] == 4 * PARAMETERS
     alone = with_grid(replace(ppo, ranks_per_node=1), is_sharded=False, dtype=torch.float32)
     assert "engine's copy" not in of(TorchEngine(), alone).sampling
-    assert "its share is 8.00 GiB" in shortage(replace(ppo, engine=VLLMEngine(0.1)))
+    assert "its share is 8.00 GiB" in shortage(replace(ppo, engine=VLLMEngine(gpu_memory_utilization=0.1)))
 
 
 def test_activations_follow_the_options(ppo):

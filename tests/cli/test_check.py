@@ -12,9 +12,9 @@ from transformers import PreTrainedModel
 
 from lit_rlhf import RLHFModule
 from lit_rlhf.callbacks.seams.snapshots import SnapshotStore
-from lit_rlhf.checks.metric_names import training_metric_names
 from lit_rlhf.checks.observer import Observer
 from lit_rlhf.checks.setup import Machine
+from lit_rlhf.checks.watched import training_metric_names
 from lit_rlhf.engines import TorchEngine
 from tests.tiny import ROOT, read_metrics, write_jsonl
 
@@ -78,7 +78,8 @@ def test_it_describes_a_sound_run_and_writes_nothing(check, no_weights):
         ("--model.policy=huge", "GiB of memory, but the", "Use "),
         ("--model.policy=huge --device_memory=80", "but a GPU has 80.0 GiB", "more GPUs"),
         (CONTROLLERS, "both control kl_coef", "Remove one"),
-        ("--trainer.callbacks+=AdaptiveKL --model.use_reference=false", "needs a KL penalty", "no reference"),
+        ("--trainer.callbacks+=AdaptiveKL --model.use_reference=false", "needs a KL penalty", "use_reference"),
+        ("--trainer.callbacks+=Warn --trainer.callbacks.when=kl/ref>1 --model.use_reference=false", "kl/ref", "never"),
         ("--trainer.callbacks+=Warn --trainer.callbacks.when=val/scor<1", "never logged", "'val/score'"),
         ("--trainer.callbacks+=Warn --trainer.callbacks.when=kl/reff>1", "never logged", "'kl/ref'"),
         ("--trainer.callbacks+=Warn --trainer.callbacks.when=reward/share_of>1", "never logged", "'reward/share_of_a'"),
@@ -108,6 +109,7 @@ def test_it_knows_every_training_metric(fit):
     [
         "--trainer.callbacks.when=reward/share_of_a_crashed>1",
         "--trainer.callbacks.when=lr-AdamW>1 --trainer.callbacks+=LearningRateMonitor",
+        "--trainer.callbacks.when=actor/b_loss>1 --trainer.callbacks+=EntropyBonus --trainer.callbacks.name=b",
     ],
 )
 def test_a_metric_that_may_be_logged_raises_no_alarm(check, flags):
@@ -124,6 +126,10 @@ def test_it_shows_several_mistakes_at_once(check):
     [
         ("--model.actor_lr=1e-3", "actor_lr is 0.001"),
         ("--model.lora_rank=2", "adapters need"),
+        ("--trainer.num_nodes=2", "cannot find each other"),
+        ("--model.mini_batches=2 --model.mini_batch_responses=1", "mini_batches has no effect"),
+        ("--trainer.callbacks+=EntropyBonus --trainer.callbacks.duration=2", "duration has no effect"),
+        ("--trainer.callbacks+=AdaptiveKL --trainer.callbacks.min_target=0.01", "min_target has no effect"),
         ("--model.gamma=0.5", "1.6% of its score"),
         ("--model.lr_warmup_iterations=2", "Shorten the warm-up"),
         ("--data.val_files=null", "Without data.val_files"),

@@ -5,6 +5,7 @@ import pytest
 import yaml
 from transformers import PreTrainedModel
 
+from lit_rlhf import UsageError
 from lit_rlhf.cli.configured import ConfiguredRun
 from tests.tiny import ROOT, read_metrics
 
@@ -130,6 +131,13 @@ def test_an_empty_section_changes_nothing_and_validation_can_go_by_epoch(command
     flags = ["--trainer.default_root_dir=run", by_epoch, "--trainer.max_steps=3"]
     command("fit", "-c", config, "-c", "empty.yaml", *flags)
     assert [row["step"] for row in read_metrics("run") if row["val/score"]] == ["0", "2", "3"]
+
+
+def test_a_whole_float_between_validations_counts_iterations(config):
+    trainer = ConfiguredRun("fit", ["-c", config, "--trainer.val_check_interval=50.0"]).trainer
+    assert (repr(trainer.val_check_interval), trainer.check_val_every_n_epoch) == ("50", None)
+    with pytest.raises(UsageError, match="neither iterations nor a share"):
+        ConfiguredRun("fit", ["-c", config, "--trainer.val_check_interval=2.5"])
 
 
 def test_a_list_is_replaced_whole_or_added_to(config):

@@ -78,23 +78,25 @@ def test_a_sleeping_engine_and_an_offloaded_trainer_keep_their_weights(fit, monk
 
     def options(offload):
         engine = VLLMEngine(dtype="float32", offload_trainer=offload)
-        generate = engine.generate
 
-        def watch_memory(*arguments):
-            moments = next(iter(watcher.trainer.optimizers[0].state.values()))
-            parked.append(moments["exp_avg"].untyped_storage().nbytes() == 0)
-            return generate(*arguments)
+        def watch_memory(method):
+            def watched(*arguments):
+                moments = next(iter(watcher.trainer.optimizers[0].state.values()))
+                parked.append(moments["exp_avg"].untyped_storage().nbytes() == 0)
+                return method(*arguments)
+
+            return watched
 
         watcher = Callback()
         watcher.setup = lambda trainer, *_, **__: setattr(watcher, "trainer", trainer)
-        engine.generate = watch_memory
+        engine.generate, engine.close = watch_memory(engine.generate), watch_memory(engine.close)
         data = {"engine": engine, "val_files": PROMPTS, "samples_per_prompt": 1, "prompts_per_iteration": 4}
         return {"data": data, "callbacks": [Rollback(Above("step", 1.5, cooldown=9)), watcher], "max_steps": 3}
 
     monkeypatch.setattr(sampler.Sampler, "__init__", start_as_on_a_gpu)
     offloaded, plain = fit(**options(True)), fit(**options(False))
 
-    assert parked == [True] * 7 + [False] * 7  # three rollouts, and two validations of two batches
+    assert parked == [True] * 8 + [False] * 8  # three rollouts, two validations of two batches, and the shutdown
     assert engines[0].naps == 1 + 7 and max(offloaded.column("kl/engine")) < 1e-8
     torch.testing.assert_close(offloaded.weights(), plain.weights(), atol=0, rtol=0)
 

@@ -111,9 +111,9 @@ def test_arguments_reach_the_chat_template_and_one_that_cannot_is_named():
         load(["a"], tokenizer=tokenizer, template_args={"enable_thinking": False})
 
 
-def test_validation_prompts_that_are_trained_on_get_a_warning(recwarn):
+def test_validation_prompts_that_are_trained_on_get_a_warning(usage_warnings):
     load(["a", "b"], ["c"])
-    assert not recwarn
+    assert not usage_warnings()
     with pytest.warns(UserWarning, match="1 of 2 validation prompts are training prompts too .*row 2 is .*row 3"):
         load(["a", "b", "d e", "d e"], ["c", [{"role": "user", "content": "D e "}]])
 

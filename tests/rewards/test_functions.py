@@ -5,7 +5,8 @@ import math
 import pytest
 
 from lit_rlhf import UsageError
-from lit_rlhf.rewards import FunctionReward, GSM8KReward, RewardMix
+from lit_rlhf.rewards import FunctionReward, GSM8KReward
+from lit_rlhf.rewards.mix import RewardMix
 from lit_rlhf.rollout import Prompt, Sample
 from tests.tiny import build_model, read_jsonl
 

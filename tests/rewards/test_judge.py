@@ -6,7 +6,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from lit_rlhf import UsageError
-from lit_rlhf.rewards import JudgeReward, RewardMix
+from lit_rlhf.rewards import JudgeReward
+from lit_rlhf.rewards.mix import RewardMix
 from lit_rlhf.rollout import Prompt, Sample
 
 KEY = "sk-not-for-logs"

@@ -228,7 +228,7 @@ def test_the_score_lands_on_the_policys_last_token_and_gae_steps_over_a_tools(fi
 
 def test_the_same_seed_gives_the_same_run_however_the_engine_batches(fit):
     options = {"model": {"algorithm": "remax"}, "enable_checkpointing": False}
-    whole, single = (fit(data=TOOLS | {"engine": TorchEngine(size)}, **options) for size in (256, 5))
+    whole, single = (fit(data=TOOLS | {"engine": TorchEngine(batch_responses=size)}, **options) for size in (256, 5))
 
     rollouts = [read_jsonl(run.folder / "rollouts/step_000002.jsonl") for run in (whole, single)]
     assert rollouts[0] == rollouts[1] and len({row["response"] for row in rollouts[0]}) > 6

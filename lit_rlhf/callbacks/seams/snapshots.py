@@ -125,7 +125,7 @@ class SnapshotStore:
             warn(f"{self.owner}'s snapshots are gone or from another layout of ranks; it trusts the resumed weights.")
             return []
         try:
-            ranks.gather(lambda: [self._check(snapshot) for snapshot in snapshots])
+            ranks.gather(lambda: list(map(self._check, snapshots)))
         except UsageError as error:
             warn(f"{error} It trusts the resumed weights.")
             return []

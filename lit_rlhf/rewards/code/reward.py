@@ -45,6 +45,7 @@ class CodeReward(Reward):
 
     def __init__(
         self,
+        *,
         timeout: float = 10.0,
         memory_mb: int = 1024,
         output_kb: int = 8192,

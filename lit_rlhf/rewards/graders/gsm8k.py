@@ -61,7 +61,7 @@ class GSM8KReward(Reward):
 
     outcomes = ("wrong", "unparsed")
 
-    def __init__(self, strict: bool = False, name: str = "gsm8k", weight: float = 1.0) -> None:
+    def __init__(self, *, strict: bool = False, name: str = "gsm8k", weight: float = 1.0) -> None:
         super().__init__(name, weight)
         self.strict = strict
 

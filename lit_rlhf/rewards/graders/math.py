@@ -35,7 +35,7 @@ class MathReward(Reward):
     outcomes = ("wrong", "unparsed", "timeout", "crashed")
 
     def __init__(
-        self, timeout: float = 5.0, workers: int | None = None, name: str = "math", weight: float = 1.0
+        self, *, timeout: float = 5.0, workers: int | None = None, name: str = "math", weight: float = 1.0
     ) -> None:
         super().__init__(name, weight)
         require_positive(timeout=timeout, workers=workers)

@@ -34,7 +34,7 @@ class ExactMatchReward(Reward):
 
     outcomes = ("wrong", "unparsed")
 
-    def __init__(self, strict: bool = False, name: str = "exact_match", weight: float = 1.0) -> None:
+    def __init__(self, *, strict: bool = False, name: str = "exact_match", weight: float = 1.0) -> None:
         super().__init__(name, weight)
         self.strict = strict
 
@@ -70,6 +70,7 @@ class RegexReward(Reward):
     def __init__(
         self,
         pattern: str,
+        *,
         include_reasoning: bool = False,
         timeout: float = 2.0,
         name: str = "regex",

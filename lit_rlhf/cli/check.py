@@ -129,7 +129,6 @@ def _inspect(cli: _CheckedRun, findings: _Findings) -> None:
         _try_launch(trainer)
     with findings.noting():
         check_callbacks(module, trainer)
-    with findings.noting():
         check_training_metrics(module, data, trainer)
     with findings.noting():
         check_layout(module, data, trainer)

@@ -126,7 +126,7 @@ def test_it_shows_several_mistakes_at_once(check):
     [
         ("--model.actor_lr=1e-3", "actor_lr is 0.001"),
         ("--model.lora_rank=2", "adapters need"),
-        ("--trainer.num_nodes=2", "cannot find each other"),
+        ("--trainer.num_nodes=2 --model.mini_batches=1", "cannot find each other"),
         ("--model.mini_batches=2 --model.mini_batch_responses=1", "mini_batches has no effect"),
         ("--trainer.callbacks+=EntropyBonus --trainer.callbacks.duration=2", "duration has no effect"),
         ("--trainer.callbacks+=AdaptiveKL --trainer.callbacks.min_target=0.01", "min_target has no effect"),

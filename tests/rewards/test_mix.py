@@ -11,9 +11,9 @@ from lit_rlhf.rewards import (
     LengthPenalty,
     OverlongPenalty,
     Reward,
-    RewardMix,
     Verdict,
 )
+from lit_rlhf.rewards.mix import RewardMix
 from lit_rlhf.rollout import Prompt, Sample
 from tests.tiny import Gradients
 

@@ -8,7 +8,8 @@ from transformers import AutoModelForCausalLM
 
 from lit_rlhf.algorithms import kl
 from lit_rlhf.algorithms.presets import ALGORITHMS
-from tests.tiny import build_model, write_jsonl
+from lit_rlhf.rewards import FunctionReward
+from tests.tiny import Unpacked, build_model, write_jsonl
 
 WORDS = ["x", "y", "z"]
 PAIRS = list(itertools.product(range(3), repeat=2))
@@ -19,7 +20,8 @@ REWARD = torch.tensor([[1.0, 0.0, 0.0], [0.6, 0.7, 0.6], [0.0, 0.2, 0.4]])
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_every_algorithm_learns_to_say_a(fit, algorithm):
     model = {"algorithm": algorithm, "actor_lr": 3e-3, "kl_coef": 0.001}
-    scores = fit(model=model, data={"samples_per_prompt": 8}, max_steps=20).column("reward/score")
+    run = fit(model=model, data={"samples_per_prompt": 8}, max_steps=20, enable_checkpointing=False)
+    scores = run.column("reward/score")
 
     assert scores[0] < 0.2 and sum(scores[-3:]) / 3 > 0.7
 
@@ -41,10 +43,11 @@ def distance_from_optimum(fit, tmp_path):
         return REWARD[tuple(map(WORDS.index, response.split()))]
 
     def train(beta, **model):
-        data = {"train_files": write_jsonl(tmp_path / "x.jsonl", ["x"]), "rewards": [reward], "max_new_tokens": 2}
-        data |= {"prompts_per_iteration": 1, "samples_per_prompt": 192}
+        data = {"train_files": write_jsonl(tmp_path / "x.jsonl", ["x"]), "max_new_tokens": 2}
+        data |= {"rewards": [FunctionReward(reward, workers=0)], "prompts_per_iteration": 1, "samples_per_prompt": 192}
         model |= {"kl_coef": beta, "actor_lr": 3e-3, "critic_lr": 3e-3, "lr_schedule": "linear", "mini_batches": 1}
-        run = fit(policy=policy, model=model, data=data, max_steps=80, save_rollouts=False)
+        quick = {"callbacks": [Unpacked()], "save_rollouts": False}  # so many tiny responses are slower packed
+        run = fit(policy=policy, model=model, data=data, max_steps=80, enable_checkpointing=False, **quick)
 
         optimum = distribution(policy) * (REWARD.flatten() / beta).exp()
         optimum /= optimum.sum()

@@ -35,7 +35,7 @@ from lit_rlhf.sampling.shaping import Shaping
 from lit_rlhf.training.batching import Batching
 from lit_rlhf.training.experience import Experience
 from lit_rlhf.training.passes import Passes
-from tests.tiny import PROMPTS, CrashAt, CrashError, Gradients, read_jsonl, read_metrics, variety
+from tests.tiny import PROMPTS, CrashAt, CrashError, Gradients, Unpacked, read_jsonl, read_metrics, variety
 
 BOTH = pytest.mark.parametrize("architecture", ["gpt2", "llama"])
 WARM = {"temperature": 0.7, "samples_per_prompt": 3}
@@ -59,12 +59,6 @@ class Ratios(Callback):
     def on_train_start(self, trainer, module):
         self.seen = []
         module.objective.add_term("spy", lambda tokens: self.seen.append((tokens.logprobs - tokens.old_logprobs).exp()))
-
-
-class Unpacked(Callback):
-    def on_train_start(self, trainer, module):
-        for network in filter(None, (module.actor, module.critic, module.reference)):
-            network.packing = Packing(longest=0)
 
 
 class Forgetful(TorchEngine):
@@ -111,7 +105,7 @@ def test_at_learning_rate_zero_every_ratio_is_one_and_every_kl_zero(
     model |= {"gradient_checkpointing": True, "micro_batch_tokens": micro_batch_tokens}
     data = {"samples_per_prompt": 2, "temperature": temperature, "top_k": top_k}
     with pytest.warns(UserWarning, match="With top_k") if top_k else nullcontext():
-        run = fit(architecture, model=model, data=data, callbacks=[ratios], seed=seed)
+        run = fit(architecture, model=model, data=data, callbacks=[ratios], seed=seed, enable_checkpointing=False)
 
     assert sum(map(len, ratios.seen)) == 2 * 2 * 8
     assert max(float((ratio.detach() - 1).abs().max()) for ratio in ratios.seen) < 1e-5
@@ -185,7 +179,14 @@ def test_padding_packing_and_micro_batches_leave_the_gradient_alone(fit, archite
     def gradients(callbacks=(), **options):
         recorder = Gradients()
         options = model | {"mini_batches": 1} | options
-        fit(architecture, model=options, data=WARM, callbacks=[recorder, *callbacks], max_steps=1)
+        fit(
+            architecture,
+            model=options,
+            data=WARM,
+            callbacks=[recorder, *callbacks],
+            max_steps=1,
+            enable_checkpointing=False,
+        )
         return recorder.updates
 
     whole = gradients()

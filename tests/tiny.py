@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from lit_rlhf import RLHFModule, RLHFTrainer, RolloutDataModule
+from lit_rlhf.models.packing import Packing
 from lit_rlhf.parallel.fsdp import whole
 
 ROOT = Path(__file__).parents[1]
@@ -163,6 +164,12 @@ class Gradients(Callback):
     def on_before_optimizer_step(self, trainer, module, optimizer):
         named = [(name, p) for name, p in module.named_parameters() if p.grad is not None]
         self.updates.append({name: whole(p.grad).clone() for name, p in named})
+
+
+class Unpacked(Callback):
+    def on_train_start(self, trainer, module):
+        for network in filter(None, (module.actor, module.critic, module.reference)):
+            network.packing = Packing(longest=0)
 
 
 class CrashError(Exception):

@@ -56,7 +56,7 @@ def bare(tmp_path_factory, tiny):
 
 
 def same_weights(first, second):
-    return all(torch.equal(tensor, second.weights()[name]) for name, tensor in first.weights().items())
+    return all(map(torch.equal, first.weights().values(), second.weights().values()))
 
 
 @pytest.mark.parametrize(
@@ -243,7 +243,7 @@ def everything():
     ]
 
 
-LONG = SETTINGS | {"max_steps": 10, "enable_checkpointing": True, "checkpoint_every": 1, "val_check_interval": 2}
+LONG = SETTINGS | {"max_steps": 10, "enable_checkpointing": True, "val_check_interval": 2}
 LONG["data"] = SETTINGS["data"] | {"val_files": PROMPTS}
 
 
@@ -255,7 +255,9 @@ def unbroken(tmp_path_factory, tiny):
 @pytest.mark.parametrize("crash", [4, 5, 8])
 def test_all_of_them_survive_a_resume(fit, tmp_path, unbroken, crash):
     with pytest.raises(CrashError):
-        fit(folder=tmp_path / "run", callbacks=[*everything(), CrashAt(crash)], **LONG)
+        fit(
+            folder=tmp_path / "run", callbacks=[*everything(), CrashAt(crash)], **LONG | {"checkpoint_every": crash - 1}
+        )
     resumed = fit(folder=tmp_path / "run", callbacks=everything(), ckpt_path="last", **LONG)
 
     assert {event["action"] for event in unbroken.events} >= {"adjust", "rollback", "stop"}

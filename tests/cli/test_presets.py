@@ -50,7 +50,8 @@ def test_a_recipes_config_holds_its_preset(recipe):
 
 @pytest.mark.parametrize("preset", PRESETS, ids=lambda path: path.name)
 def test_every_preset_trains_and_is_in_the_catalogue(command, config, preset):
-    assert command("fit", "-c", config, "-c", preset, "--model.actor_lr=1e-4")[0] == 0
+    flags = ["--model.actor_lr=1e-4", "--model.mini_batches=2"]
+    assert command("fit", "-c", config, "-c", preset, *flags)[0] == 0
     assert list(yaml.safe_load(preset.read_text())["trainer"]) == ["callbacks+"]
     assert preset.name in (ROOT / "callbacks/README.md").read_text()
 

@@ -2,7 +2,9 @@
 
 import peft  # noqa: F401
 import torch._dynamo
-import torch.distributed.checkpoint  # noqa: F401
+import torch.distributed.checkpoint
+import torch.distributed.fsdp
+import torch.distributed.tensor.parallel  # noqa: F401
 import transformers
 from transformers import AutoModelForCausalLM, GPT2LMHeadModel, LlamaForCausalLM  # noqa: F401
 

@@ -19,7 +19,7 @@ from tests.tiny import Gradients, Run, build_model, read_metrics, variety
 
 WARM = {"temperature": 0.7, "samples_per_prompt": 3, "rewards": [variety]}
 ONE = {"prompts_per_iteration": 1, "rewards": [variety]}
-PPO = {"mini_batches": 1, "micro_batch_tokens": 16}
+PPO = {"mini_batches": 1, "micro_batch_tokens": 24}
 EXACT = {"algorithm": "grpo", "kl_estimator": "exact", "gradient_checkpointing": True}
 LORA = PPO | {"lora_rank": 2, "gradient_checkpointing": True}
 TENSOR, SEQUENCE = {"tensor_parallel_size": 2}, {"sequence_parallel_size": 2}
@@ -40,7 +40,7 @@ CASES = {
     "lora": ("gpt2", {}, LORA, WARM),
     "lora, tensor and sequence": ("qwen2", TENSOR | SEQUENCE, LORA, WARM),
 }
-RESUMED = {"data": WARM, "checkpoint_every": 2, "max_steps": 3}
+RESUMED = {"model": {"mini_batches": 1}, "data": WARM, "checkpoint_every": 2, "max_steps": 3}
 
 
 def gradients(folder, models, case, sharded, **trainer):
@@ -54,7 +54,9 @@ def gradients(folder, models, case, sharded, **trainer):
 def judged(folder, models, **trainer):
     data = {"rewards": [ClassifierReward(models["judge"], batch_responses=1)], "prompts_per_iteration": 6}
     shares = ShareOfRewardModel()
-    Run(folder, models["llama"], {"algorithm": "ppo"}, data, [shares], max_steps=1, **trainer)
+    Run(
+        folder, models["llama"], {"mini_batches": 1}, data, [shares], max_steps=1, enable_checkpointing=False, **trainer
+    )
     return shares.held
 
 

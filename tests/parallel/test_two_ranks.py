@@ -36,8 +36,12 @@ CASES = {
         "data": WARM | {"rewards": [only_long_prompts]},
     },
 }
-FROZEN = {"model": {"actor_lr": 0, "update_epochs": 2}, "data": WARM}
-LONG = {"model": {"critic_warmup_iterations": 2}, "data": WARM | {"val_files": PROMPTS}, "checkpoint_every": 2}
+FROZEN = {"model": {"actor_lr": 0, "update_epochs": 2, "mini_batches": 1}, "data": WARM}
+LONG = {
+    "model": {"critic_warmup_iterations": 2, "mini_batches": 2},
+    "data": WARM | {"val_files": PROMPTS},
+    "checkpoint_every": 2,
+}
 
 
 def gradients(folder, policy, case, **trainer):
@@ -50,7 +54,7 @@ def on_each_rank(folder, gpt2, llama):
     results = {}
     for name, policy in (("gpt2", gpt2), ("llama", llama)):
         results |= {f"{name}/{case}": gradients(folder / name / case, policy, case, devices=2) for case in CASES}
-        Run(folder / name / "frozen", policy, devices=2, **FROZEN)
+        Run(folder / name / "frozen", policy, devices=2, enable_checkpointing=False, **FROZEN)
 
     run = Run(folder / "unbroken", gpt2, devices=2, max_steps=4, **LONG)
     networks = (run.module.actor, run.module.critic, run.module.reference)

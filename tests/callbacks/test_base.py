@@ -135,3 +135,10 @@ def test_an_option_out_of_range_is_named(kind, option, allowed, refused):
 def test_options_that_do_not_fit_together_are_refused(make, message):
     with pytest.raises(UsageError, match=message):
         make()
+
+
+def test_an_option_that_needs_a_condition_warns_without_one(usage_warnings):
+    AdaptiveKL(min_target=0.01, lower_target_when="a > 1"), EntropyBonus(when="a > 1", duration=2)
+    assert usage_warnings() == []
+    AdaptiveKL(min_target=0.01), EntropyBonus(duration=2)
+    assert [warning.split()[0] for warning in usage_warnings()] == ["min_target", "duration"]

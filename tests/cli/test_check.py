@@ -128,8 +128,6 @@ def test_it_shows_several_mistakes_at_once(check):
         ("--model.lora_rank=2", "adapters need"),
         ("--trainer.num_nodes=2 --model.mini_batches=1", "cannot find each other"),
         ("--model.mini_batches=2 --model.mini_batch_responses=1", "mini_batches has no effect"),
-        ("--trainer.callbacks+=EntropyBonus --trainer.callbacks.duration=2", "duration has no effect"),
-        ("--trainer.callbacks+=AdaptiveKL --trainer.callbacks.min_target=0.01", "min_target has no effect"),
         ("--model.gamma=0.5", "1.6% of its score"),
         ("--model.lr_warmup_iterations=2", "Shorten the warm-up"),
         ("--data.val_files=null", "Without data.val_files"),

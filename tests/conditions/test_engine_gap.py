@@ -1,0 +1,26 @@
+import math
+
+import pytest
+
+from lit_rlhf.conditions.engine_gap import FP32_LIMIT, HALF_PRECISION_LIMIT, overlap_allowance
+from tests.tiny import ROOT
+
+
+@pytest.mark.parametrize(
+    ("step_kl", "top_p", "top_k", "allowed"),
+    [
+        (0.002, 1.0, None, 0.04),
+        (0.0, 0.5, None, math.log(2) ** 2 / 2),
+        (0.0, 1.0, 4, math.log(5 / 4) ** 2 / 2),  # the fifth token, which is at most as likely as each of four
+        (0.002, 0.5, 4, 0.04 + math.log(2.5) ** 2 / 2),
+    ],
+)
+def test_overlap_explains_the_step_and_a_token_that_enters_or_leaves(step_kl, top_p, top_k, allowed):
+    assert overlap_allowance(step_kl, top_p, top_k) == pytest.approx(allowed)
+
+
+def test_the_limits_are_the_documented_ones():
+    rows = [line.split(" | ") for line in (ROOT / "docs/engines.md").read_text().splitlines()]
+    limits = {row[0]: row[1] for row in rows if len(row) == 2}
+    documented = [float(limits[f"| {name}"].strip(" |")) for name in ("float32", "bfloat16, float16")]
+    assert documented == [FP32_LIMIT, HALF_PRECISION_LIMIT]

@@ -1,5 +1,8 @@
 """What all callbacks share: their order, their state and their options."""
 
+import gc
+import weakref
+
 import pytest
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -20,6 +23,7 @@ from lit_rlhf.callbacks import (
     StepBrake,
     Warn,
 )
+from lit_rlhf.conditions import Above
 from tests.callbacks.scripted import Scripted, play, run, told, trace
 
 
@@ -142,3 +146,29 @@ def test_an_option_that_needs_a_condition_warns_without_one(usage_warnings):
     assert usage_warnings() == []
     AdaptiveKL(min_target=0.01), EntropyBonus(duration=2)
     assert [warning.split()[0] for warning in usage_warnings()] == ["min_target", "duration"]
+
+
+def test_the_brake_runs_before_the_rollback_with_no_other_callback(tmp_path):
+    back, brake = Rollback("a > 1"), StepBrake("a > 1")
+    assert play(tmp_path, [back, brake], {"a": [0]}).trainer.callbacks == [brake, back]
+
+
+def test_one_condition_with_a_window_is_enough_to_need_the_runs_length(tmp_path):
+    with pytest.raises(UsageError, match="works by shares of the run"):
+        module = Scripted(lambda step: {"a": 0})
+        run(tmp_path, module, [Warn(["a > 1", Above("a", 2, end=0.5)]), EarlyStop("a < 1")], max_epochs=-1)
+
+
+def test_those_that_are_kept_for_another_run_let_go_of_this_ones_weights_before_it_loads_its_own(tmp_path):
+    never = "grad > 9"
+    callbacks = [GradientGuard(), Rollback(never), LRBackoff(never), EarlyStop(never, best="grad"), ScaleKL(never)]
+    callbacks += [StepBrake(never), AdaptiveKL(monitor="grad")]
+    first = weakref.ref(play(tmp_path, list(callbacks), {"grad": [1]}, kl_coef=0.1).weight)
+
+    def configure_model():
+        gc.collect()
+        alive.append(first() is not None)
+
+    alive = []
+    play(tmp_path, list(callbacks), {"grad": [1]}, kl_coef=0.1, configure_model=configure_model)
+    assert alive == [False]

@@ -126,3 +126,10 @@ def test_it_holds_no_more_copies_than_it_made_room_for(tmp_path):
     module = Scripted(script, lambda step: {"val": 0.0})  # until which no record is healthy
     run(tmp_path, module, [EarlyStop("val > 0", best="score", calm=2, storage="disk")], steps=5)
     assert module.moves == [1, 2, 3, 3, 3]
+
+
+def test_a_rollback_trims_the_history_of_its_own_watch_for_a_collapse(tmp_path):
+    stop = EarlyStop("bad > 9", best="reward/score")
+    columns = {"reward/score": [1, 2, 3, 4, 5], "bad": [0, 0, 0, 1, 0]}
+    play(tmp_path, [stop, Rollback("bad > 0", calm=1, every_steps=2)], columns)
+    assert stop.collapse.values(key="reward/score") == [1, 2, 5]

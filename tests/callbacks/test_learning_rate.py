@@ -74,3 +74,21 @@ def test_a_cut_can_spare_all_but_the_first_optimizer(tmp_path, kind, first_step,
     module = TwoOptimizers()
     run(tmp_path, module, [kind(Above("bad", 0, cooldown=9), **options)], steps=2)
     assert (module.weight.item(), module.critic.item()) == (first_step + 0.5, first_step + critics_rate)
+
+
+def test_between_steps_the_rate_is_the_uncut_one(tmp_path):
+    module = Scripted(lambda step: {"bad": step == 1})
+    run(tmp_path, module, [LRBackoff("bad > 0")], steps=2)
+    assert module.moves == [1, 0.5] and module.trainer.optimizers[0].param_groups[0]["lr"] == 1
+
+
+def test_under_manual_optimization_a_step_with_a_closure_is_cut_once(tmp_path):
+    def training_step(_):
+        module.log("bad", float(module.global_step == 0))
+        module.weight.grad = torch.ones_like(module.weight)
+        module.optimizers().step()
+
+    module = Scripted(None)
+    module.training_step, module.automatic_optimization = training_step, False
+    run(tmp_path, module, [LRBackoff("bad > 0")], steps=3)
+    assert module.weight == -2 and module.trainer.optimizers[0].param_groups[0]["lr"] == 1

@@ -2,6 +2,7 @@
 
 import math
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -162,3 +163,41 @@ def test_a_folder_that_cannot_be_written_is_named(tmp_path):
     (tmp_path / "snapshots").write_text("a file")
     with pytest.raises(UsageError, match=r"Rollback cannot write .*snapshots"):
         play(tmp_path, [Rollback("bad > 0", storage="disk")], {"bad": [0]})
+
+
+class Payload:
+    def __init__(self, marker):
+        self.marker = marker
+
+    def __reduce__(self):
+        return Path.touch, (self.marker,)
+
+
+def test_loading_one_runs_no_code(tmp_path):
+    resumable(tmp_path)
+    torch.save({"weight": Payload(tmp_path / "ran")}, next(tmp_path.glob("snapshots/*/step_000002/*.pt")))
+    with pytest.warns(UsageWarning, match="trusts the resumed weights"):
+        resumable(tmp_path, steps=5, resume=True)
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(("storage", "needed"), [("memory", 2 * 112), ("disk", 6 * 112)])
+def test_a_nodes_ranks_share_its_memory_and_all_ranks_the_disk(tmp_path, monkeypatch, storage, needed):
+    def open_with(free, others_fit=True):
+        six = SimpleNamespace(world_size=lambda: 6, on_rank_zero=lambda work: work())
+        six.gather = lambda work: [work(), others_fit]
+        monkeypatch.setattr(snapshots, "ranks", six)
+        monkeypatch.setattr(snapshots, f"free_{storage}", lambda *_: free)
+        trainer = SimpleNamespace(lightning_module=Scripted(None), num_devices=2, default_root_dir=str(tmp_path))
+        snapshots.SnapshotStore("Rollback", with_optimizer=True, storage=storage).open(trainer, count=2)
+
+    open_with(needed)
+    for lacking in ({"free": needed - 1}, {"free": needed, "others_fit": False}):
+        with pytest.raises(UsageError, match="over half of what is free"):
+            open_with(**lacking)
+
+
+def test_one_that_another_callbacks_rollback_outdates_leaves_the_disk(tmp_path):
+    callbacks = [Rollback("bad > 1", calm=1, every_steps=1, storage="disk"), Rollback("bad > 0", every_steps=99)]
+    play(tmp_path, callbacks, {"bad": [0, 0, 0, 1, 0]})
+    assert steps_on_disk(tmp_path) == []

@@ -1,6 +1,5 @@
 """Variable-length attention for packed rows, on torch's SDPA and so on every device."""
 
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,11 +9,7 @@ from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
-from lit_rlhf.models.loading import layer_types
-
 _NAME = "sdpa_by_segments"
-# Under an attention whose name they do not know, these leave their choice of keys to it. Each release renames them.
-_SPARSE_LAYER = re.compile("sparse|indexed")
 
 
 class Segments:
@@ -59,8 +54,7 @@ class Segments:
 
 def use_own_attention(model: PreTrainedModel) -> bool:
     """Let a model that attends by SDPA take `segments`. Returns whether it does."""
-    is_sparse = any(map(_SPARSE_LAYER.search, layer_types(model.config)))
-    if not is_sparse and model.is_backend_compatible() and model.config._attn_implementation == "sdpa":
+    if model.is_backend_compatible() and model.config._attn_implementation == "sdpa":
         AttentionInterface.register(_NAME, _attend)
         AttentionMaskInterface.register(_NAME, AttentionMaskInterface()["sdpa"])
         model.set_attn_implementation(_NAME)

@@ -36,9 +36,15 @@ _ROUTER_MODEL, _ROUTER_OPTION = "phimoe", "router_jitter_noise"
 def load_config(source: ModelSource) -> PreTrainedConfig:
     with explained(source):
         config = AutoConfig.from_pretrained(source.name, trust_remote_code=source.trust_remote_code)
-    if getattr(config, "attn_logit_softcapping", None):  # as in Gemma 2. SDPA drops the cap, and vLLM does not
+    if _needs_eager_attention(config):
         config._attn_implementation = "eager"
     return config
+
+
+def _needs_eager_attention(config: PreTrainedConfig) -> bool:
+    """SDPA drops Gemma 2's cap. Under SDPA's mask, transformers 5.16 lets a sparse layer choose later keys."""
+    is_sparse = any("sparse" in kind or "indexed" in kind for kind in layer_types(config))  # each release renames them
+    return is_sparse or bool(getattr(config, "attn_logit_softcapping", None))
 
 
 def load_causal_config(source: ModelSource) -> PreTrainedConfig:

@@ -107,6 +107,7 @@ def test_rewards_go_by_the_names_that_score_has(config):
         ("replay run --max_stpes=3", "--max_steps"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:The .* attribute with value")  # as wandb 0.22 is imported
 def test_a_misspelt_name_gets_the_nearest(command, config, arguments, nearest):
     status, _, err = command(*arguments.split(), "-c", config)
     assert status == 2 and err.count("\n") == 1 and f"Did you mean {nearest!r}?" in err

@@ -53,8 +53,10 @@ def run(project):
 @pytest.fixture(scope="module")
 def sessions(run):
     """For each start of the run, wandb's records by kind."""
+    import wandb
     from wandb.proto.wandb_internal_pb2 import Record
 
+    wandb.teardown()  # before which 0.22 has not flushed its files
     found = []
     for file in sorted(run.glob("wandb/offline-run-*/*.wandb")):
         found.append({"folder": file.parent / "files"})

@@ -33,14 +33,15 @@ def ppo(qwen):
     return Setup.of(RLHFModule(qwen, gradient_checkpointing=True), data, trainer, Machine(80 * GIB))
 
 
-def test_eager_attention_counts_with_the_square_of_a_row(tmp_path):
-    def activations(cap):
-        shape = {"num_hidden_layers": 2, "num_attention_heads": 8, "attn_logit_softcapping": cap}
-        AutoConfig.for_model("gemma2", **shape).save_pretrained(tmp_path)
-        module, data = RLHFModule(str(tmp_path), micro_batch_tokens=2048), RolloutDataModule(prompts_per_iteration=256)
-        return estimate_memory(Setup.of(module, data, RLHFTrainer(accelerator="cpu"))).training["activations"]
+def test_eager_attention_counts_with_the_square_of_a_row(tmp_path, ppo):
+    AutoConfig.for_model("gemma2", num_hidden_layers=2, num_attention_heads=8).save_pretrained(tmp_path)
+    module = RLHFModule(str(tmp_path), "grpo", micro_batch_tokens=2048)
+    eager = Setup.of(module, RolloutDataModule(prompts_per_iteration=256), RLHFTrainer(accelerator="cpu"))
+    fused = replace(eager, policy=replace(eager.policy, eager_heads=0))
 
-    assert activations(50.0) - activations(None) == 2 * 8 * 2048**2 * 2 * 4  # two matrices of fp32
+    with_scores, without = (estimate_memory(setup).training["activations"] for setup in (eager, fused))
+    assert with_scores - without == 2 * 8 * 2048**2 * 2 * 4  # in each layer and head, two matrices of fp32
+    assert ppo.policy.eager_heads == 0
 
 
 def with_grid(setup, **options):

@@ -7,11 +7,12 @@ import math
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 import numpy as np
 
 from lit_rlhf.errors import UsageError, warn
+from lit_rlhf.prompts.store import PromptStore
 from lit_rlhf.rollout import Prompt
 
 
@@ -34,12 +35,15 @@ class TrainingBatches:
     It moves on only when told to, so a batch whose sampling failed comes again after a resume.
     """
 
-    def __init__(self, prompts: Sequence[Prompt], size: int, seed: int, shuffle: bool) -> None:
-        self.prompts, self.size, self.shuffle = prompts, size, shuffle
+    size_option = "prompts_per_iteration"
+    keeps_rest = False  # whether an epoch ends in a smaller batch
+
+    def __init__(self, prompts: Sequence[Prompt], size: int, seed: int, shuffle: bool, digest: int = 0) -> None:
+        self.prompts, self.size, self.shuffle, self.digest = prompts, size, shuffle, digest
         self.seed, self.epoch, self.offset = seed, 0, 0
 
     def __len__(self) -> int:
-        return len(self.prompts) // self.size
+        return self._batches_in(len(self.prompts))
 
     def __iter__(self) -> Iterator[PromptBatch]:
         return (self.current() for _ in range(len(self)))
@@ -48,18 +52,23 @@ class TrainingBatches:
         """The next batch, or the one that comes `ahead` batches after it."""
         (epoch, offset), count = self._place(ahead), len(self.prompts)
         order = _shuffled(count, derive_seed(self.seed, epoch)) if self.shuffle else range(count)
-        prompts = [self.prompts[row] for row in order[offset : offset + self.size]]
+        rows = order[offset : offset + self.size]
+        prompts = (
+            list(self.prompts.select(rows))
+            if isinstance(self.prompts, PromptStore)
+            else [self.prompts[row] for row in rows]
+        )
         return PromptBatch(prompts, derive_seed(self.seed, epoch, offset), for_training=True, follows_update=not ahead)
 
     def advance(self, batches: int = 1) -> None:
         self.epoch, self.offset = self._place(batches)
 
     def state_dict(self) -> dict[str, int]:
-        return {"seed": self.seed, "epoch": self.epoch, "offset": self.offset} | self._options()
+        return {"seed": self.seed, "epoch": self.epoch, "offset": self.offset, "digest": self.digest} | self._options()
 
     def load_state_dict(self, state: dict[str, int]) -> None:
         self.seed, self.epoch, self.offset = state["seed"], state["epoch"], state["offset"]
-        if reordered := [option for option in self._changed(state) if option != "prompts_per_iteration"]:
+        if reordered := [option for option in self._changed(state) if option != self.size_option]:
             warn(f"data.{reordered[0]} has changed, so a new pass over the prompts begins.")
             self.epoch, self.offset = self.epoch + 1, 0
 
@@ -71,17 +80,26 @@ class TrainingBatches:
             )
 
     def _changed(self, state: dict[str, int]) -> list[str]:
-        return [option for option, value in self._options().items() if state[option] != value]
+        is_edited = state.get("digest", self.digest) != self.digest  # format 1 may have none
+        changed = [option for option, value in self._options().items() if state.get(option) != value]
+        return changed + ["train_files"] * is_edited
 
-    def _options(self) -> dict[str, int]:
-        """What the place depends on. The files go by the prompts that they give, wherever they lie."""
+    @cached_property
+    def checksum(self) -> int:
+        """Of the count and a few prompts, as they are sampled from. Where the files lie does not matter."""
         count = len(self.prompts)
         some = [self.prompts[row].content for row in range(0, count, count // 16 + 1)]
-        files = zlib.crc32(ascii([count, some]).encode())
-        return {"prompts_per_iteration": self.size, "shuffle": self.shuffle, "train_files": files}
+        return zlib.crc32(ascii([count, some]).encode())
+
+    def _options(self) -> dict[str, int]:
+        """What the place depends on."""
+        return {self.size_option: self.size, "shuffle": self.shuffle, "train_files": self.checksum}
+
+    def _batches_in(self, rows: int) -> int:
+        return math.ceil(rows / self.size) if self.keeps_rest else rows // self.size
 
     def _place(self, ahead: int) -> tuple[int, int]:
-        left = max(len(self.prompts) - self.offset, 0) // self.size
+        left = self._batches_in(max(len(self.prompts) - self.offset, 0))
         if ahead < left:
             return self.epoch, self.offset + ahead * self.size
         epochs, batches = divmod(ahead - left, len(self))

@@ -41,7 +41,7 @@ class Columns:
         named = [name for name in (self.prompt, self.ground_truth) if name]
         for source in sources:
             row = None
-            for origin, row in read_rows(source, self.encoding, named, splits):
+            for origin, row in read_rows(source, self.encoding, named, splits, self.prompt):
                 yield self._record(origin, row)
             if row is None:
                 raise UsageError(f"{source_name(source)} holds no prompts.")
@@ -52,7 +52,7 @@ class Columns:
             row[new] = row.pop(old)
         for name, value in row.items():
             if isinstance(value, str) and not value.isascii():
-                row[name] = _composed(value, origin, name)
+                row[name] = composed(value, origin, name)
 
         content = row.pop(prompt_name) if prompt_name in row else _inside(row, prompt_name)
         if content is _ABSENT:
@@ -114,7 +114,7 @@ def _no_column(origin: str, column: str, row: dict[str, Any], option: str) -> Us
     )
 
 
-def _composed(text: str, origin: str, column: str) -> str:
+def composed(text: str, origin: str, column: str) -> str:
     """With each accent joined to its letter, as a tokenizer expects, and not apart, as macOS may store it."""
     try:
         text.encode()
@@ -126,7 +126,7 @@ def _composed(text: str, origin: str, column: str) -> str:
 def _messages(content: Any, origin: str, column: str) -> list[dict[str, Any]]:
     if content is None or isinstance(content, str) or (isinstance(content, list) and not content):
         raise UsageError(f"{origin}, column {column!r} is empty.")
-    messages = [_message(message, origin, column) for message in content] if isinstance(content, list) else [{}]
+    messages = [read_message(message, origin, column) for message in content] if isinstance(content, list) else [{}]
     if not all(messages):
         raise UsageError(
             f"{origin}, column {column!r} must be text, or a list of messages that each have a role and a content "
@@ -137,7 +137,7 @@ def _messages(content: Any, origin: str, column: str) -> list[dict[str, Any]]:
     return messages
 
 
-def _message(message: Any, origin: str, column: str) -> dict[str, Any]:
+def read_message(message: Any, origin: str, column: str) -> dict[str, Any]:
     """Empty if it is no message."""
     if not isinstance(message, dict) or not isinstance(message.get("role"), str):
         return {}
@@ -152,4 +152,4 @@ def _message(message: Any, origin: str, column: str) -> dict[str, Any]:
         return {}
     # In a table every message has every field, and a template would take one that is null for given.
     given = {key: value for key, value in message.items() if value is not None}
-    return given | {"content": _composed(text, origin, column)}
+    return given | {"content": composed(text, origin, column)}

@@ -10,10 +10,20 @@ from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
 from lit_rlhf.errors import UsageError, first_line
+from lit_rlhf.prompts.reasoning import ReasoningFinder
 from lit_rlhf.rollout import Messages, Prompt, TokenIds
 
 OVERLONG_CHOICES = ("drop", "cut_left", "cut_right", "cut_middle", "refuse")
 _ANSWER = "\ue000"  # a private character, which stands in for the policy's answer in a template
+
+
+class RefusedChatError(UsageError):
+    def __init__(self, origin: str, reason: str) -> None:
+        super().__init__(origin, reason)
+        self.origin, self.reason = origin, reason
+
+    def __str__(self) -> str:
+        return f"{self.origin}: the chat template refuses it: {self.reason}"
 
 
 @dataclass(frozen=True)
@@ -33,12 +43,12 @@ class PromptEncoder:
     def tokenise(self, prompts: Sequence[Prompt]) -> list[Prompt]:
         """With their `ids`, however many."""
         prompts = [self._as_messages(prompt) for prompt in prompts]
-        texts = [p.content if isinstance(p.content, str) else self._render(p.content, p.origin) for p in prompts]
+        texts = [p.content if isinstance(p.content, str) else self.render(p.content, p.origin) for p in prompts]
         encoded = []
         for prompt, ids in zip(prompts, self._ids(texts), strict=True):
             # A chat template writes its own opening token, and so may a user.
-            if isinstance(prompt.content, str) and ids[: len(self._opening)] != self._opening:
-                ids = self._opening + ids
+            if isinstance(prompt.content, str) and ids[: len(self.opening)] != self.opening:
+                ids = self.opening + ids
             if not ids:
                 raise UsageError(f"{prompt.origin}: the prompt has no tokens.")
             if max(ids) >= self.vocabulary:
@@ -66,10 +76,14 @@ class PromptEncoder:
     def between_answers(self, prompt: Prompt, messages: Messages) -> list[int]:
         """What the template writes from the end of an answer, through `messages`, to the start of the next."""
         start = [{"role": "user", "content": prompt.content}] if isinstance(prompt.content, str) else prompt.content
-        text = self._render([*start, {"role": "assistant", "content": _ANSWER}, *messages], prompt.origin)
+        text = self.render([*start, {"role": "assistant", "content": _ANSWER}, *messages], prompt.origin)
         # Counted, since the prompt or a tool's output may hold that character too.
-        earlier = self._render(start, prompt.origin).count(_ANSWER)
+        earlier = self.render(start, prompt.origin).count(_ANSWER)
         return self._ids([text.split(_ANSWER, earlier + 1)[-1]])[0]
+
+    @cached_property
+    def reasoning(self) -> ReasoningFinder:
+        return ReasoningFinder(self.tokenizer, lambda messages, is_open: self.render(messages, "", is_open))
 
     def _as_messages(self, prompt: Prompt) -> Prompt:
         messages = prompt.content
@@ -86,7 +100,7 @@ class PromptEncoder:
         return self.tokenizer(texts, **options)["input_ids"] if texts else []
 
     @cached_property
-    def _opening(self) -> list[int]:
+    def opening(self) -> list[int]:
         """The special tokens that the tokenizer puts before a text. Those after it would end the prompt."""
         marked = self.tokenizer("a", return_special_tokens_mask=True)
         mask = marked["special_tokens_mask"]
@@ -95,25 +109,25 @@ class PromptEncoder:
     def _frame(self, prompt: Prompt) -> tuple[int, int]:
         """How many of its tokens, at its start and at its end, would be the same whatever the user had written."""
         if isinstance(prompt.content, str):
-            return len(self._opening), 0
+            return len(self.opening), 0
         blank = [each if each["role"] == "system" else each | {"content": _ANSWER} for each in prompt.content]
-        frame, ids = self._ids([self._render(blank, prompt.origin)])[0], prompt.ids
-        return _shared_start(frame, ids), _shared_start(frame[::-1], ids[::-1])
+        frame, ids = self._ids([self.render(blank, prompt.origin)])[0], prompt.ids
+        return shared_start(frame, ids), shared_start(frame[::-1], ids[::-1])
 
-    def _render(self, messages: Messages, origin: str) -> str:
+    def render(self, messages: Messages, origin: str, is_open: bool = True) -> str:
         if not self.tokenizer.chat_template:
             raise UsageError(
                 f"{origin} is a chat prompt, but {self.tokenizer.name_or_path} has no chat template. "
                 "Use an instruction-tuned model, or plain text without data.chat and data.system_prompt."
             )
         try:
-            options = {"add_generation_prompt": True, **self.template_args, "tokenize": False}
+            options = {"add_generation_prompt": is_open, **self.template_args, "tokenize": False}
             return self.tokenizer.apply_chat_template(messages, **options)
         except (TemplateError, TypeError, ValueError) as error:
-            raise UsageError(f"{origin}: the chat template refuses it: {first_line(error)}") from error
+            raise RefusedChatError(origin, first_line(error)) from error
 
 
-def _shared_start(first: Sequence[int], second: Sequence[int]) -> int:
+def shared_start(first: Sequence[Any], second: Sequence[Any]) -> int:
     differences = (place for place, pair in enumerate(zip(first, second, strict=False)) if pair[0] != pair[1])
     return next(differences, min(len(first), len(second)))
 

@@ -16,6 +16,7 @@ from lit_rlhf.prompts.text import open_text, read_lines
 
 _SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv", ".txt")
 TRAINING_SPLITS, VALIDATION_SPLITS = ("train",), ("validation", "val", "dev", "test")
+Files = Sequence[str | Path] | str | Path | None
 
 
 def as_sources(given: Any) -> list[Any]:
@@ -27,12 +28,25 @@ def as_sources(given: Any) -> list[Any]:
     return list(given) if is_list and not holds_rows else [given]
 
 
+def held_out_files(stage: str, train: list[Any], val: list[Any], test: list[Any]) -> list[Any]:
+    """Those that this stage of Lightning's evaluates on. It refuses a stage that has no files."""
+    held_out = val if stage in ("fit", "validate") else test or val
+    if not (train if stage == "fit" else held_out):
+        split = {"fit": "train", "validate": "val"}.get(stage, "test")
+        raise UsageError(f"data.{split}_files is not set.")
+    return held_out
+
+
 def source_name(source: Any) -> str:
     return str(source) if isinstance(source, str | PathLike) else f"the {type(source).__name__}"
 
 
 def read_rows(
-    source: Any, encoding: str | None = None, columns: Collection[str] = (), splits: Sequence[str] = TRAINING_SPLITS
+    source: Any,
+    encoding: str | None = None,
+    columns: Collection[str] = (),
+    splits: Sequence[str] = TRAINING_SPLITS,
+    prompt_column: str | None = None,
 ) -> Iterator[Row]:
     """The rows of a file, of those that match a pattern, or of a dataset by name or as an object.
 
@@ -41,6 +55,7 @@ def read_rows(
         encoding: That of a text file. By default it is found out.
         columns: Names, besides the usual ones, that tell a CSV file's header from a title above it.
         splits: A dataset of several splits gives the first of these that it has.
+        prompt_column: The column of a CSV file whose spaces count, if not one of the usual ones.
     """
     if not isinstance(source, str | PathLike):
         yield from read_object(source, source_name(source), splits)
@@ -52,14 +67,14 @@ def read_rows(
             return
         matches = [] if path.exists() else sorted(map(Path, glob.glob(str(path))))  # noqa: PTH207  (may be absolute)
         for file in matches or [path]:
-            yield from _read_file(file, encoding, USUAL_COLUMNS | set(map(plain_name, columns)))
+            yield from _read_file(file, encoding, USUAL_COLUMNS | set(map(plain_name, columns)), prompt_column)
     except UnicodeError as error:
         raise UsageError(f"{source} is not {encoding or 'UTF'} text throughout: {first_line(error)}") from error
     except (OSError, EOFError, RuntimeError, zlib.error) as error:
         raise UsageError(f"Cannot read {source}: {first_line(error)}") from error
 
 
-def _read_file(path: Path, encoding: str | None, columns: Collection[str]) -> Iterator[Row]:
+def _read_file(path: Path, encoding: str | None, columns: Collection[str], prompt_column: str | None) -> Iterator[Row]:
     if not path.is_file():
         raise UsageError(f"The file {path} {'is a folder' if path.is_dir() else 'does not exist'}.")
     if (suffix := _suffix(path)) not in _SUFFIXES:
@@ -69,7 +84,7 @@ def _read_file(path: Path, encoding: str | None, columns: Collection[str]) -> It
         return
     with open_text(path, encoding) as file:
         if suffix in (".csv", ".tsv"):
-            yield from read_csv(file, path, columns)
+            yield from read_csv(file, path, columns, prompt_column)
         else:
             yield from (read_lines if suffix == ".txt" else read_json)(file, path)
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 from lit_rlhf.errors import UsageError, warn
 from lit_rlhf.prompts.columns import Record
@@ -11,7 +12,7 @@ from lit_rlhf.rollout import Prompt
 
 MEASURED_EXACTLY = 2048  # prompts at the start, so that `longest` is exact for a small file
 _BATCH = 512
-_SEAM = 4  # tokens that may come of joining a message to its template
+SEAM = 4  # tokens that may come of joining a message to its template
 _PROBE = 2**17  # characters at the start of a huge prompt
 
 
@@ -66,11 +67,7 @@ class LengthCheck:
         return lengths
 
     def _is_far_too_long(self, record: Record) -> bool:
-        """Judged by its start, since a tokenizer takes gigabytes for a text of some megabytes."""
-        text, probe = record.text, max(_PROBE, 16 * self.limit)
-        if self._cuts or len(text) < 8 * probe:
-            return False
-        return len(self.encoder.tokenizer.encode(text[: int(probe)], verbose=False)) > 2 * self.limit
+        return not self._cuts and is_far_too_long(record.text, self.encoder.tokenizer, self.limit)
 
     def _bound(self, record: Record) -> float:
         roles: tuple[str, ...] = ()
@@ -85,9 +82,15 @@ class LengthCheck:
         if roles not in self._frames:  # this also shows whether the template takes these roles
             content = [{"role": role, "content": "a"} for role in roles] or "a"
             (frame,) = self.encoder.tokenise([Prompt(content, origin=record.origin)])
-            self._frames[roles] = len(frame.ids) + _SEAM * max(len(roles), 1)
+            self._frames[roles] = len(frame.ids) + SEAM * max(len(roles), 1)
             self.has_chat |= not isinstance(frame.content, str)
         return size + self._frames[roles]
+
+
+def is_far_too_long(text: str, tokenizer: Any, limit: float) -> bool:
+    """Judged by its start, since a tokenizer takes gigabytes for a text of some megabytes."""
+    probe = max(_PROBE, 16 * limit)
+    return len(text) >= 8 * probe and len(tokenizer.encode(text[: int(probe)], verbose=False)) > 2 * limit
 
 
 def _bytes(text: str) -> int:

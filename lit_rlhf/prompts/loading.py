@@ -1,6 +1,7 @@
 """Reads a run's training and validation prompts, in one pass over each file."""
 
 import gc
+import zlib
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -16,6 +17,7 @@ from lit_rlhf.prompts.lengths import LengthCheck
 from lit_rlhf.prompts.store import PromptStore
 
 CHECKED_IN_FULL = 20_000  # training prompts
+_ANSWER_COLUMNS = ("tests", "test", "test_list", "input_output", "solution")
 
 
 @dataclass(frozen=True)
@@ -27,12 +29,13 @@ class LoadedPrompts:
     to_check: PromptStore  # for the rewards: the validation prompts, and then training prompts of every kind
     encoder: PromptEncoder
     longest: int  # tokens
+    digest: int  # of every training prompt and its ground truth
 
 
 def load_prompts(train: Sequence[Any], val: Sequence[Any], columns: Columns, encoder: PromptEncoder) -> LoadedPrompts:
-    lengths, overlap, kinds = LengthCheck(encoder), _Overlap(), _Kinds()
+    lengths, overlap, kinds, digest = LengthCheck(encoder), _Overlap(), _Kinds(), _Digest()
     val_records = overlap.note(lengths.fitting(columns.read(val, VALIDATION_SPLITS)))
-    train_records = kinds.note(overlap.compare(lengths.fitting(columns.read(train))))
+    train_records = kinds.note(overlap.compare(lengths.fitting(digest.note(columns.read(train)))))
     with _no_collections():
         every = PromptStore.of(chain(val_records, train_records))
     held_out = overlap.held_out
@@ -45,7 +48,7 @@ def load_prompts(train: Sequence[Any], val: Sequence[Any], columns: Columns, enc
             warn(f"chat_template_args has {name!r}, which has no effect: {cause}.")
     # A normaliser may, rarely, make more tokens than bytes. Then that prompt is cut, and the engine is safe.
     encoder = replace(encoder, max_tokens=lengths.longest)
-    return LoadedPrompts(every[held_out:], every[:held_out], to_check, encoder, lengths.longest)
+    return LoadedPrompts(every[held_out:], every[:held_out], to_check, encoder, lengths.longest, digest.value)
 
 
 @contextmanager
@@ -58,6 +61,16 @@ def _no_collections() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+class _Digest:
+    value = 0
+
+    def note(self, records: Iterable[Record]) -> Iterator[Record]:
+        for record in records:
+            answers = [record.ground_truth, *map(record.columns.get, _ANSWER_COLUMNS)]
+            self.value = zlib.crc32(f"{record.text}\0{answers}".encode(errors="replace"), self.value)
+            yield record
 
 
 class _Kinds:

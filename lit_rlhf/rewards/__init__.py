@@ -16,11 +16,13 @@ from lit_rlhf.rewards.length import LengthPenalty, OverlongPenalty
 
 if TYPE_CHECKING:
     from lit_rlhf.rewards.classifier import ClassifierReward
+    from lit_rlhf.rewards.ensemble import EnsembleReward
 
 __all__ = [
     "BySourceReward",
     "ClassifierReward",
     "CodeReward",
+    "EnsembleReward",
     "ExactMatchReward",
     "FunctionReward",
     "GSM8KReward",
@@ -43,6 +45,7 @@ SHORT_NAMES = {
     "code": "CodeReward",
     "judge": "JudgeReward",
     "classifier": "ClassifierReward",
+    "ensemble": "EnsembleReward",
     "length": "LengthPenalty",
     "overlong": "OverlongPenalty",
 }
@@ -59,7 +62,7 @@ def unknown_reward(name: str) -> UsageError:
 
 
 def __getattr__(name: str) -> Any:
-    """`ClassifierReward` needs torch, which `lit-rlhf score` does without."""
-    if name != "ClassifierReward":
+    """Reward models need torch, which `lit-rlhf score` does without."""
+    if name not in ("ClassifierReward", "EnsembleReward"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return import_module(f"{__name__}.classifier").ClassifierReward
+    return getattr(import_module(f"{__name__}.{name.removesuffix('Reward').lower()}"), name)

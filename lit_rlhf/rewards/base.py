@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Self
 
 from lit_rlhf.errors import UsageError, first_line
+from lit_rlhf.reasoning import after_reasoning
 
 if TYPE_CHECKING:
     import torch
@@ -30,6 +31,7 @@ class Verdict:
     score: float | None
     outcome: str = "scored"
     detail: str = ""  # the answer that was found, or what went wrong
+    extras: Mapping[str, float] = field(default_factory=dict)  # their means are logged as reward/NAME_KEY
 
     @classmethod
     def of(cls, result: Any) -> Self:
@@ -68,6 +70,8 @@ class Reward(ABC):
 
     is_sharded = False  # whether all ranks must call it together, even with no sample
     is_shaping = False  # whether it only adjusts another reward's score, and so cannot stand in for it
+    is_grader: bool | None = None  # whether it compares with a ground truth; beside one, a False marks a mere bonus
+    is_model = False  # whether it asks a model, which makes it the task's own too, and costly
     outcomes: tuple[str, ...] = ()  # those that are counted, as reward/NAME_OUTCOME
     max_missing = 0.5  # the run ends once it has left more than this share of a batch unscored,
     patience = 10  # in this many iterations in a row
@@ -82,11 +86,22 @@ class Reward(ABC):
     def check(self, prompts: Sequence[Prompt]) -> None:  # noqa: B027
         """Raise `UsageError` if scoring these prompts' responses cannot work. Loads no weights."""
 
+    def reference(self, prompt: Prompt) -> str | None:
+        """A response that must be right, if the prompt's row holds one. `lit-rlhf check` tries it."""
+        return None
+
     def start(self, device: torch.device) -> None:  # noqa: B027
         """Get ready to score."""
 
     def close(self) -> None:  # noqa: B027
         """Free what `start` took."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """Tensors and plain values that a resume is to bring back."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:  # noqa: B027
+        """It comes before `start`."""
 
     @abstractmethod
     def __call__(self, samples: Sequence[Sample]) -> Sequence[Verdict | float | None]:
@@ -115,6 +130,6 @@ def require_ground_truth(prompt: Prompt, reward: Reward) -> Any:
     return prompt.ground_truth
 
 
-def after_reasoning(response: str) -> str:
-    """What follows the reasoning block. One that never closes leaves nothing."""
-    return response.rpartition("</think>")[2].partition("<think>")[0]
+def conclusion(sample: Sample) -> str:
+    """What follows the response's reasoning. Reasoning that was cut off leaves nothing."""
+    return after_reasoning(getattr(sample, "with_think_tags", None) or sample.response)

@@ -88,8 +88,14 @@ class BySourceReward(Reward):
             reward.check(_Selection(prompts, own))
         self._used = list(dict.fromkeys([*self._used, *rows]))
         self.outcomes = tuple(dict.fromkeys(outcome for reward in self._used for outcome in reward.outcomes))
+        self.is_grader = any(reward.is_grader for reward in self._used) or None
+        self.is_model = any(reward.is_model for reward in self._used)
         self.max_missing = max((reward.max_missing for reward in self._used), default=self.max_missing)
         self.patience = max((reward.patience for reward in self._used), default=self.patience)
+
+    def reference(self, prompt: Prompt) -> str | None:
+        (reward,) = self._rows([prompt])
+        return reward.reference(prompt)
 
     def start(self, device: torch.device) -> None:
         for reward in self._used:

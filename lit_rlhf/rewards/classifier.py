@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForSequenceClassification
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING, AutoModelForSequenceClassification
 
 from lit_rlhf.errors import UsageError, require_choice, require_positive, warn
 from lit_rlhf.host import ModelSource
@@ -25,11 +25,14 @@ class ClassifierReward(Reward):
         model: A sequence classification model, by name or path.
         label: The class whose probability is the score. Leave it out for a reward model with one output.
         include_prompt: Whether the model reads the prompt too.
+        add_eos: Read the score at a closing EOS token. By default, in a decoder with one output and no chat template.
         batch_responses: Responses in one forward pass.
         trust_remote_code: Whether to run code from the model's repository.
         name: Its part is logged as reward/NAME.
         weight: Its factor in the total score.
     """
+
+    is_model = True
 
     def __init__(
         self,
@@ -37,6 +40,7 @@ class ClassifierReward(Reward):
         label: str | None = None,
         *,
         include_prompt: bool = True,
+        add_eos: bool | None = None,
         batch_responses: int = 32,
         trust_remote_code: bool = False,
         name: str = "classifier",
@@ -46,12 +50,13 @@ class ClassifierReward(Reward):
         require_positive(batch_responses=batch_responses)
         self.source = ModelSource(model, trust_remote_code)
         self.label = label
-        self.include_prompt = include_prompt
+        self.include_prompt, self.add_eos = include_prompt, add_eos
         self.batch_responses = batch_responses
 
     def check(self, prompts: Sequence[Prompt]) -> None:
         config = load_config(self.source)
-        load_tokenizer(self.source)
+        if load_tokenizer(self.source).eos_token_id is None and self.add_eos:
+            raise UsageError(f"add_eos is set, but the tokenizer of {self.source.name} has no EOS token.")
         if config.architectures and not any("Classification" in name for name in config.architectures):
             raise UsageError(f"{self.source.name} is a {config.architectures[0]}, with no trained head to score with.")
         labels = list(config.id2label.values())
@@ -69,6 +74,8 @@ class ClassifierReward(Reward):
         self.limit = min(self.tokenizer.model_max_length, context_length(self.model.config) or 2**31)
         # The end of a text holds the response, so a text that is too long loses its start.
         self.tokenizer.truncation_side = "left"
+        adds_eos = self._was_trained_with_eos() if self.add_eos is None else self.add_eos
+        self._ending = [self.tokenizer.eos_token_id] if adds_eos else []
 
     def close(self) -> None:
         vars(self).pop("model", None)
@@ -90,6 +97,13 @@ class ClassifierReward(Reward):
                 scores[batch] = self._score([rows[row] for row in batch] or [[0]])[: len(batch)].cpu()
         return scores.tolist()
 
+    def _was_trained_with_eos(self) -> bool:
+        """TRL and OpenRLHF close plain text with it. A classifier's trainer does not."""
+        kind = type(self.model.config)
+        is_decoder = kind in MODEL_FOR_CAUSAL_LM_MAPPING and kind not in MODEL_FOR_MASKED_LM_MAPPING
+        is_plain = not self.tokenizer.chat_template and self.tokenizer.eos_token_id is not None
+        return is_decoder and is_plain and self.label is None
+
     def _encode(self, sample: Sample) -> list[int]:
         prompt = sample.prompt.content if self.include_prompt else ""
         templated, answer = bool(self.tokenizer.chat_template), {"role": "assistant", "content": sample.response}
@@ -100,21 +114,24 @@ class ClassifierReward(Reward):
             text = prompt + sample.response
         else:
             text = "\n\n".join(message["content"] for message in [*prompt, answer])
-        ids = self.tokenizer.encode(text, add_special_tokens=not templated, truncation=True, max_length=self.limit)
-        if len(ids) == self.limit:
+        text, room = text.rstrip("\n") if templated and self._ending else text, self.limit - len(self._ending)
+        ids = self.tokenizer.encode(text, add_special_tokens=not templated, truncation=True, max_length=room)
+        if len(ids) == room:
             warn(f"{self.source.name} reads {self.limit} tokens at most; longer texts lose their start.")
+        ids += self._ending if ids[-1:] != self._ending else []
         return ids or [self.tokenizer.eos_token_id or 0]
 
     def _score(self, rows: list[list[int]]) -> Tensor:
         config = self.model.config.get_text_config()
-        if config.pad_token_id is not None:
-            return self._padded_score(rows, config.pad_token_id)
-        # A decoder finds its last token by the pad id. Without one, lend it an id that ends no row.
+        own = config.pad_token_id
+        if own is not None and not (self.add_eos and [own] == self._ending):
+            return self._padded_score(rows, own)
+        # A decoder reads the last token that is no padding. So lend it a pad id that ends no row.
         config.pad_token_id = min(set(range(len(rows) + 1)) - {row[-1] for row in rows})
         try:
             return self._padded_score(rows, config.pad_token_id)
         finally:
-            config.pad_token_id = None
+            config.pad_token_id = own
 
     def _padded_score(self, rows: list[list[int]], pad_id: int) -> Tensor:
         width, device = max(map(len, rows)), self.grid.device

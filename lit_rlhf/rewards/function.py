@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 _USUAL_SECONDS = 30
 _ASYNC_CALLS_TOGETHER = 32
+_TRUTH_NAMES = ("ground_truth", "ground_truths", "answer", "answers", "solution", "solutions")
+_TEXT_NAMES = {"prompt", "prompts", "response", "response_ids", "completions", "completion_ids", "truncated"}
 _GPU_AFTER_FORK = re.compile("Cannot re-initialize CUDA|CUDA (driver )?error: initialization error")
 
 
@@ -77,6 +79,10 @@ class FunctionReward(Reward):
             raise UsageError(
                 f"The reward {self.name!r} takes no {min(unknown)!r}.{suggest(min(unknown), signature.names)}"
             )
+        if not signature.names.isdisjoint(_TRUTH_NAMES):
+            self.is_grader = True
+        elif signature.names <= _TEXT_NAMES:  # any other may be a column that holds the truth
+            self.is_grader = False
         together = _ASYNC_CALLS_TOGETHER if signature.is_async else 1
         self._workers = Workers(signature, workers, together) if workers else None
         self._loop: asyncio.AbstractEventLoop | None = None

@@ -10,7 +10,7 @@ from lit_rlhf.errors import EngineError, warn
 from lit_rlhf.rewards.base import Reward, Verdict
 
 if TYPE_CHECKING:
-    from lit_rlhf.rollout import Sample
+    from lit_rlhf.rollout import Prompt
 
 _BATCHES_FOR_A_FIRST_SCORE = 3
 
@@ -28,22 +28,22 @@ class MissingScores:
         self._has_worked = False
         self._warned_of: set[str] = set()
 
-    def review(self, samples: Sequence[Sample], verdicts: Sequence[Verdict], unscored: Sequence[bool]) -> None:
+    def review(self, prompts: Sequence[Prompt], verdicts: Sequence[Verdict], unscored: Sequence[bool]) -> None:
         """Warn of each kind of failure once, and raise `ScoringError` if there are too many."""
         # To abstain is no fault where another reward gives the score.
         lost = [
-            (sample, verdict)
-            for sample, verdict, is_unscored in zip(samples, verdicts, unscored, strict=True)
+            (prompt, verdict)
+            for prompt, verdict, is_unscored in zip(prompts, verdicts, unscored, strict=True)
             if verdict.failed or (verdict.score is None and is_unscored)
         ]
-        self._has_worked |= len(lost) < len(samples)
-        self._count(is_bad=len(lost) > self.reward.max_missing * len(samples))
+        self._has_worked |= len(lost) < len(prompts)
+        self._count(is_bad=len(lost) > self.reward.max_missing * len(prompts))
         if not lost:
             return
         outcome = Counter(verdict.outcome for _, verdict in lost).most_common(1)[0][0]
-        sample, verdict = next(pair for pair in lost if pair[1].outcome == outcome)
-        problem = f"The reward {self.reward.name!r} gave no score to {len(lost)} of {len(samples)} responses"
-        cause = f"For {sample.prompt.origin or 'one of them'}, {verdict.detail.rstrip('.')}."
+        prompt, verdict = next(pair for pair in lost if pair[1].outcome == outcome)
+        problem = f"The reward {self.reward.name!r} gave no score to {len(lost)} of {len(prompts)} responses"
+        cause = f"For {prompt.origin or 'one of them'}, {verdict.detail.rstrip('.')}."
         if self._bad_batches >= self._patience(outcome):
             unit = "iterations" if self._has_worked and self._counted_step else "batches"
             streak = f", and to too few in {self._bad_batches} {unit} in a row" if self._bad_batches > 1 else ""

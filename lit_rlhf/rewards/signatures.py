@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+import re
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from lit_rlhf.rewards.base import Progress, Verdict
@@ -86,8 +89,9 @@ class Signature:
     def _row(self, sample: Sample, columns: dict[str, None]) -> dict[str, Any]:
         prompt = sample.prompt
         row = {"data_source": None, "extra_info": None, **columns, **prompt.columns}
-        if self.is_verl and row["extra_info"] is None:
-            row["extra_info"] = {}
+        if self.is_verl and isinstance(row["extra_info"], Mapping | None):
+            turns = 2 * sample.turns  # verl counts the prompt, and each message after it
+            row["extra_info"] = {"rollout_reward_scores": {}, **(row["extra_info"] or {}), "num_turns": turns}
         return row | {
             "prompt": prompt.content,
             "ground_truth": prompt.ground_truth,
@@ -110,11 +114,21 @@ class Signature:
 
 def _verdict(result: Any) -> Verdict:
     try:
+        if isinstance(result, Mapping):
+            return replace(Verdict.of(result["score"]), extras=dict(_extras(result)))
         if not isinstance(result, str):
-            return Verdict.of(result["score"] if isinstance(result, Mapping) else result)
+            return Verdict.of(result)
     except (TypeError, ValueError, KeyError, OverflowError, RuntimeError):
         pass
     return Verdict(None, "crashed", f"it must give a number, None or a dict with a score, not {result!r:.60}")
+
+
+def _extras(result: Mapping[Any, Any]) -> Iterator[tuple[str, float]]:
+    """Its other numbers, under names that loggers and conditions can take."""
+    for key, value in result.items():
+        if key != "score" and not isinstance(value, str | bytes):
+            with suppress(TypeError, ValueError, OverflowError, RuntimeError):  # a list, or None
+                yield re.sub(r"[^\w./-]+", "_", str(key)), float(value)
 
 
 def _completion(sample: Sample) -> Any:

@@ -21,7 +21,7 @@ DEFAULTS: dict[str, Any] = {
     "algorithm.filter_groups.max_num_gen_batches": 0,
     "algorithm.filter_groups.metric": str,
     "algorithm.rollout_correction.rollout_is": str,
-    "algorithm.rollout_correction.rollout_is_threshold": 2.0,
+    "algorithm.rollout_correction.rollout_is_threshold": "2.0",  # or "LOWER_UPPER"
     "data.train_files": list,
     "data.val_files": list,
     "data.prompt_key": str,

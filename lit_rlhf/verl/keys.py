@@ -11,6 +11,7 @@ from lit_rlhf.verl.shell import unknown_parts
 from lit_rlhf.verl.values import parse_value
 
 _KINDS = {bool: "True or False", int: "a whole number", float: "a number", str: "text", list: "a list"}
+_NO_LIMIT = 1e9  # our options are finite
 _MAX_INTERPOLATED = 1_000_000  # characters, over all keys
 
 
@@ -68,6 +69,8 @@ class Keys:
         if name not in DEFAULTS or value is None:
             return value
         kind = DEFAULTS[name] if isinstance(DEFAULTS[name], type) else type(DEFAULTS[name])
+        if re.fullmatch(r"(?i)\+?\.?inf", text) and re.search("clip|threshold", name):  # how a limit is switched off
+            return kind(_NO_LIMIT)
         if kind is str:
             return value if isinstance(value, str) else text
         if isinstance(value, str):  # quoted twice

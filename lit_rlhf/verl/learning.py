@@ -1,6 +1,6 @@
 """The keys that decide what is learnt from a batch: algorithm, loss, KL penalty and optimizer."""
 
-from lit_rlhf.errors import require_positive
+from lit_rlhf.errors import UsageError, require_positive
 from lit_rlhf.verl.draft import Draft, Fate
 
 CALLBACKS = "trainer.callbacks+[]"
@@ -88,8 +88,20 @@ def carry_loss(draft: Draft) -> None:
     elif keys["actor.entropy_coeff"] == 0:
         draft.report(Fate.NOT_NEEDED, "there is no entropy bonus unless one is added", "actor.entropy_coeff")
 
-    level, cap = "algorithm.rollout_correction.rollout_is", "algorithm.rollout_correction.rollout_is_threshold"
-    draft.put("model.importance_cap", keys[cap] if keys[level] else None, level, cap)
+    _carry_correction(draft)
+
+
+def _carry_correction(draft: Draft) -> None:
+    keys, level = draft.keys, "algorithm.rollout_correction.rollout_is"
+    cap = f"{level}_threshold"
+    try:
+        *lower, upper = map(float, keys[cap].split("_", 1))
+    except ValueError as error:
+        problem = f"must be a number, or two as in 0.5_5.0, not {keys[cap]!r:.60}"
+        raise UsageError(f"{keys.spelling(cap)} {problem}.") from error
+    draft.put("model.importance_cap", upper if keys[level] else None, level, cap)
+    if lower and keys[level]:
+        draft.report(Fate.CHANGED, f"weights are capped at {upper:g}, and none is set to 0 outside the bounds", cap)
     if keys[level] not in (None, "token"):
         draft.report(Fate.CHANGED, "tokens are reweighted one by one, not by the response", level)
 

@@ -53,11 +53,20 @@ def carry_rewards(draft: Draft) -> None:
     if keys[enable] and keys[buffer]:
         draft.put(f"{_REWARDS}.OverlongPenalty.max_tokens", keys["data.max_response_length"], enable)
         draft.copy(f"{_REWARDS}.OverlongPenalty.buffer_tokens", buffer)
-        draft.copy(f"{_REWARDS}.OverlongPenalty.weight", factor)
+        _carry_penalty_factor(draft, factor, is_built_in=name == "by_source")
         metric = "algorithm.filter_groups.metric"
         if keys["algorithm.filter_groups.enable"] and keys[metric] in ("acc", "score"):  # before the penalty
             draft.put("data.resample_by", name, metric)
     draft.report(Fate.NOT_NEEDED, "there is no penalty without both `enable` and `len`", *shaping)
+
+
+def _carry_penalty_factor(draft: Draft, factor: str, is_built_in: bool) -> None:
+    option = f"{_REWARDS}.OverlongPenalty.weight"
+    if not is_built_in or "gsm8k" in str(draft.keys["data.train_files"]).lower():
+        draft.copy(option, factor)
+        return
+    remark = "halved, as verl grades DAPO's data from -1 to 1, and this from 0 to 1; double it for other data"
+    draft.put(option, draft.keys[factor] / 2, factor, remark=remark)
 
 
 def _carry_main_reward(draft: Draft) -> str:

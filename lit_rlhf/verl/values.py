@@ -42,6 +42,7 @@ def _scalar(text: str) -> Any:
         return text[1:-1]
     if re.fullmatch(r"[-+]?(0|[1-9](_?\d){0,30})", text):
         return int(text)
-    if re.fullmatch(r"[-+]?(\d{1,30}\.\d*|\.\d+|\d{1,30}(?=[eE]))([eE][-+]?\d{1,2})?", text):
-        return float(text)
+    digits = re.sub(r"(?<=\d)_(?=\d{3})", "", text)
+    if re.fullmatch(r"[-+]?(\d{1,30}\.\d*|\.\d+|\d{1,30}(?=[eE]))([eE][-+]?\d{1,2})?", digits):
+        return float(digits)
     return _WORDS.get(text.lower(), text)

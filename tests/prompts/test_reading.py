@@ -1,3 +1,4 @@
+import csv
 import gzip
 import json
 
@@ -6,7 +7,7 @@ import pyarrow.parquet
 import pytest
 
 from lit_rlhf import UsageError
-from lit_rlhf.prompts import csv_rows, json_rows, tables, text
+from lit_rlhf.prompts import delimited, json_rows, tables, text
 from lit_rlhf.prompts.columns import Columns
 from lit_rlhf.prompts.files import VALIDATION_SPLITS, as_sources, read_rows
 from tests.tiny import write_jsonl
@@ -85,7 +86,7 @@ SAVED_OTHERWISE = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:.*read as cp1252")
+@pytest.mark.filterwarnings("ignore:.*so the file is read as")
 @pytest.mark.parametrize("name", SAVED_OTHERWISE)
 def test_a_file_as_people_save_it_reads_like_the_clean_one(saved, name):
     assert read(saved(name, SAVED_OTHERWISE[name])) == [(row["prompt"], row["ground_truth"]) for row in ROWS]
@@ -119,12 +120,51 @@ def test_a_parquet_cell_that_python_cannot_hold_is_named(tmp_path):
         read(tmp_path / "a.parquet")
 
 
+@pytest.mark.parametrize("answers", [["a\nb\tc"], ["def f():\n\treturn 1"], ['say "x"', "a;b"]])
+def test_a_tsv_file_that_a_spreadsheet_quoted_keeps_its_cells(tmp_path, answers):
+    rows = [("prompt", "answer"), *(("q", answer) for answer in answers)]
+    with (tmp_path / "a.tsv").open("w", newline="") as file:
+        csv.writer(file, "excel-tab").writerows(rows)
+    assert read(tmp_path / "a.tsv") == rows[1:]
+
+
 def test_any_table_of_rows_keeps_its_cells_as_typed(saved):
     file = saved("a.tsv", 'Response\tGround Truth\n"7" I think\t007\n\t1/2\n')
     assert list(read_rows(file)) == [
         (f"{file}, line 2", {"response": '"7" I think', "ground_truth": "007"}),
         (f"{file}, line 3", {"response": "", "ground_truth": "1/2"}),
     ]
+
+
+@pytest.mark.parametrize(
+    "prompts",
+    [['"Hello"', "2 + 2 = "], ['"It began', 'and ended"'], ['Say "a", then "b"', '"c"'], ["  def f(x): ", ' "a", b']],
+)
+@pytest.mark.parametrize("kind", ["csv", "quoted.tsv", "bare.tsv"])
+def test_the_same_rows_give_the_same_prompts_from_every_format(tmp_path, prompts, kind):
+    rows = [("prompt", "answer"), *((prompt, "1") for prompt in prompts)]
+    with (tmp_path / f"a.{kind}").open("w", newline="") as file:
+        if kind == "bare.tsv":
+            file.writelines("\t".join(row) + "\n" for row in rows)
+        else:
+            csv.writer(file, "excel" if kind == "csv" else "excel-tab").writerows(rows)
+    assert read(tmp_path / f"a.{kind}") == rows[1:]
+
+
+@pytest.mark.parametrize(
+    ("table", "prompts"),
+    [
+        ('answer,prompt\n1,  a \n 1,"b\n c"\n1, d\n', ["  a ", "b\n c", " d"]),
+        ('answer,prompt,"notes, mine"\n1, a,\n', [" a"]),
+        ('answer,prompt\n1, "a, b"\n1, "c\nd"\n1, e\n', ["a, b", "c\nd", " e"]),
+        ('answer, prompt\n1, a\n1, " b, c"\n', ["a", " b, c"]),
+        ('"answer", "prompt"\n1, a\n', ["a"]),
+        ("prompt | answer\n  a    | 1\n", ["a"]),
+    ],
+)
+def test_a_prompts_spaces_are_layout_only_under_a_header_that_has_them_too(saved, table, prompts):
+    assert read(saved("a.csv", table)) == [(prompt, "1") for prompt in prompts]
+    assert read(saved("b.csv", table.replace("prompt", "Task")), prompt="Task") == [(each, "1") for each in prompts]
 
 
 @pytest.mark.parametrize("indent", [None, 1])
@@ -182,7 +222,7 @@ def test_a_bad_file_is_named_with_its_place(saved, name, content, message):
 
 @pytest.mark.parametrize("kind", ["jsonl", "csv", "txt", "parquet"])
 def test_a_row_over_the_size_limit_is_refused(tmp_path, saved, monkeypatch, kind):
-    for reader in (json_rows, csv_rows, text, tables):
+    for reader in (json_rows, delimited, text, tables):
         monkeypatch.setattr(reader, "MAX_ROW_SIZE", 100)
     rows = [{"prompt": "a"}, {"prompt": "a\n" * 60}]
     write_jsonl(tmp_path / "a.jsonl", rows)

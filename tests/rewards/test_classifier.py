@@ -34,6 +34,29 @@ def test_a_batch_scores_like_each_text_alone(tmp_path, label, pad_token_id):
     assert reward(SAMPLES) == pytest.approx(expected.tolist(), abs=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("options", "pad", "ending"),
+    [
+        ({}, "<unk>", " </s>"),
+        ({}, None, " </s>"),
+        ({}, "</s>", ""),
+        ({"add_eos": True}, "</s>", " </s>"),
+        ({"add_eos": False}, "<unk>", ""),
+        ({"label": "LABEL_0"}, "<unk>", ""),
+    ],
+)
+def test_a_model_without_a_template_is_read_at_the_token_that_it_was_trained_on(tmp_path, options, pad, ending):
+    folder = scorer(tmp_path, num_labels=1, pad_token_id=pad and WORDS[::-1].index(pad))
+    (tmp_path / "chat_template.jinja").unlink()
+    model, tokenizer = AutoModelForSequenceClassification.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+    rows = [tokenizer(text + ending, return_tensors="pt").input_ids for text in ("a b c d e f", "g h")]
+    last = torch.cat([model.score(model.model(ids).last_hidden_state[0, -1]) for ids in rows])
+    reward = ClassifierReward(folder, **options)
+    reward.start(torch.device("cpu"))
+
+    assert reward(SAMPLES[:2]) == pytest.approx((last.sigmoid() if "label" in options else last).tolist(), abs=1e-5)
+
+
 @pytest.mark.parametrize(("label", "message"), [(None, "Set label to one of"), ("LABEL1", "Did you mean 'LABEL_1'")])
 def test_the_label_is_checked(tmp_path, label, message):
     with pytest.raises(UsageError, match=message):

@@ -30,6 +30,25 @@ async def verl_waiting(solution_str, **others):
     return verl(solution_str=solution_str, **others)  # so it must get no other arguments than in verl
 
 
+def test_verls_function_is_told_the_turns_and_its_other_numbers_are_logged(fit):
+    def graded(data_source, solution_str, ground_truth, extra_info):
+        more = {"acc": "a" in solution_str.split(), "pred": "7", "steps": [1, 2], "seldom": None}
+        return {"score": extra_info["num_turns"] + len(extra_info["rollout_reward_scores"])} | more
+
+    async def two_turns(episode):
+        await episode.generate(max_new_tokens=2)
+        episode.add("k")
+        await episode.generate()
+
+    plain = fit(data={"rewards": [graded], "val_files": [{"prompt": "m m"}]}, max_steps=1)
+    responses = [row["response"].split() for row in read_jsonl(plain.folder / "rollouts/step_000001.jsonl")]
+    with_tool = fit(data={"rewards": [graded], "rollout_function": two_turns}, max_steps=1)
+
+    assert plain.column("reward/score") + with_tool.column("reward/score") == [2, 4]
+    assert plain.column("reward/graded_acc") == [sum("a" in words for words in responses) / 4]
+    assert len(plain.column("val/graded_acc")) == 2 and plain.column("reward/graded_pred") == []
+
+
 def verl_batch(data_sources, solution_strs, ground_truths, extra_infos):
     return [verl(*row) for row in zip(data_sources, solution_strs, ground_truths, extra_infos, strict=True)]
 

@@ -25,8 +25,10 @@ class Endpoint(BaseHTTPRequestHandler):
         self.end_headers()
         if isinstance(answer, str):
             answer = [json.dumps({"choices": [{"message": {"content": answer}, "finish_reason": "stop"}]})]
+        elif isinstance(answer, dict):
+            answer = [json.dumps({"choices": [answer]})]
         elif isinstance(answer, int):
-            answer = [f"Refused: {self.headers['Authorization']}"]
+            answer = [f"Refused, perhaps for its temperature: {self.headers['Authorization']}"]
         with suppress(OSError):
             for piece in answer:
                 self.wfile.write(piece.encode())
@@ -104,9 +106,42 @@ def test_requests_run_at_once_and_keep_their_order(server):
 
 
 def test_a_busy_server_is_asked_again_but_not_for_ever(server):
-    answers = iter([429, 503, "[[4]]"])
+    answers = iter([429, 529, "[[4]]"])
     assert ask(server, lambda _: next(answers))[0].score == 4
     assert ask(server, lambda _: 503, retries=1)[0].outcome == "crashed" and len(server.requests) == 5
+
+
+@pytest.mark.parametrize(
+    ("message", "finish_reason", "score"),
+    [
+        ({"content": "[[8]]", "reasoning_content": "[[2]]?"}, "stop", 8),
+        ({"content": None, "reasoning_content": "[[2]]?"}, "length", None),
+        ({"content": "Perhaps [[2]]. But wait"}, "length", None),
+        ({"content": "Perhaps [[2]].</think>[[8]] because"}, "length", 8),
+        ({"content": [{"type": "thinking", "thinking": "[[2]]"}, {"type": "text", "text": "[[8]]"}]}, "stop", 8),
+    ],
+)
+def test_a_reasoning_judges_drafts_are_no_rating(server, message, finish_reason, score):
+    assert ask(server, lambda _: {"message": message, "finish_reason": finish_reason})[0].score == score
+
+
+def test_a_judge_that_refuses_a_temperature_gets_none_unless_the_user_set_it(server):
+    def judge(_):
+        return 400 if "temperature" in server.requests[-1][2] else "[[6]]"
+
+    assert [verdict.score for verdict in ask(server, judge, "a", "b", concurrency=1)] == [6, 6]
+    assert len(server.requests) == 3
+    assert ask(server, judge, request_options={"temperature": 0.5})[0].outcome == "crashed"
+
+
+def test_a_batch_has_a_limit_on_its_total_time(server):
+    def drip(_):
+        while not threading.Event().wait(0.01):
+            yield " " * 300
+
+    verdicts = ask(server, drip, *"abcdef", concurrency=1, total_timeout=0.5)
+    assert {verdict.outcome for verdict in verdicts} == {"timeout"} and len(server.requests) <= 1
+    assert "total_timeout" in verdicts[-1].detail
 
 
 def test_a_reply_that_never_ends_is_a_timeout(server):

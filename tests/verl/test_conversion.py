@@ -11,6 +11,7 @@ from lit_rlhf.verl.draft import Fate
 from lit_rlhf.verl.values import parse_value
 
 ACTOR, ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
+OVERLONG, CORRECTION = "reward_model.overlong_buffer", "algorithm.rollout_correction.rollout_is"
 
 
 def options(command):
@@ -106,6 +107,13 @@ def test_an_absent_key_takes_verls_default_and_not_ours():
             "+reward_model.reward_kwargs.overlong_buffer_cfg.len=128",
             {"data.resample_flat_groups": 9, "data.resample_by": "by_source", "OverlongPenalty.buffer_tokens": 128},
         ),
+        *(
+            (f"{OVERLONG}.enable=True {OVERLONG}.len=128 {more}", {"OverlongPenalty.weight": weight})
+            for more, weight in (("", 0.5), ("custom_reward_function.path=r.py", 1), ("data.train_files=gsm8k/a", 1))
+        ),
+        (f"{CORRECTION}=token {CORRECTION}_threshold=0.5_5.0", {"model.importance_cap": 5}),
+        (f"{ACTOR}.clip_ratio_c=inf {ACTOR}.grad_clip=1_000.0", {"DualClip.bound": 1e9, "model.max_grad_norm": 1000}),
+        (f"{CORRECTION}=token {CORRECTION}_threshold=3", {"model.importance_cap": 3}),
         (
             "custom_reward_function.path=r.py +custom_reward_function.reward_kwargs={scale:2}",
             {"FunctionReward.function": "r.py:compute_score", "FunctionReward.kwargs": {"scale": 2}},

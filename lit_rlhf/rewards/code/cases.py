@@ -1,14 +1,16 @@
-"""Reads a prompt's tests, in the layouts of the public sets, and a response's code."""
+"""Reads a prompt's tests, in the layouts of the public sets, and compares outputs."""
 
 from __future__ import annotations
 
 import ast
 import json
+import math
 import re
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 from lit_rlhf.errors import UsageError
@@ -18,17 +20,25 @@ if TYPE_CHECKING:
 
 _TEST_COLUMNS = ("tests", "test", "test_list", "input_output")
 _SETUP_COLUMNS = ("test_setup_code", "test_imports")
-_FENCE = re.compile(r"^[ \t]*```[ \t]*([\w+#]*)[^\n`]*$|```(python3?|py)[ \t]*$", re.MULTILINE | re.IGNORECASE)
-_PYTHON = ("", "python", "python3", "py")
+_SOLUTION_COLUMNS = ("canonical_solution", "reference_solution", "solutions", "solution", "code", "completion")
+_NUMBER = re.compile(r"[-+]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?")
 # APPS and TACO hold a call's result bare or in a list of one, and know no tuple.
 _CALL = """
-import json
+import json, math
 try:
     function = getattr(Solution(), {name!r})
 except NameError:
     from solution import {name} as function
+def same(got, wanted):
+    if type(wanted) is float and type(got) in (int, float):
+        return math.isclose(got, wanted, rel_tol={tolerance}, abs_tol={tolerance})
+    if type(got) is type(wanted) is list:
+        return len(got) == len(wanted) and all(map(same, got, wanted))
+    if type(got) is type(wanted) is dict:
+        return got.keys() == wanted.keys() and all(same(got[key], wanted[key]) for key in got)
+    return got == wanted
 result, expected = json.loads(json.dumps(function(*json.loads({arguments!r})))), json.loads({expected!r})
-assert result == expected or [result] == expected, f"got {{result!r:.100}}"
+assert same(result, expected) or ({may_be_wrapped} and same([result], expected)), f"got {{result!r:.100}}"
 """
 
 
@@ -49,11 +59,11 @@ class UnitTest:
 Case = Pair | UnitTest
 
 
-def read_cases(prompt: Prompt) -> list[Case]:
+def read_cases(prompt: Prompt, tolerance: float = 0.0) -> list[Case]:
     given = (prompt.columns.get(name) for name in _TEST_COLUMNS)
     tests = next((value for value in given if value), prompt.ground_truth)
     try:
-        cases = _cases(_unpacked(tests), prompt.columns)
+        cases = _cases(_unpacked(tests), prompt.columns, tolerance)
     except (ValueError, SyntaxError, TypeError, RecursionError) as error:
         raise UsageError(f"{prompt.origin}: its tests cannot be used: {error}.") from error
     if not cases:
@@ -77,9 +87,10 @@ def _unpacked(tests: Any) -> Any:
     return json.loads(json.dumps(value))
 
 
-def _cases(tests: Any, columns: Mapping[str, Any]) -> list[Case]:
+def _cases(tests: Any, columns: Mapping[str, Any], tolerance: float) -> list[Case]:
     if isinstance(tests, Mapping) and "input" in tests:
-        tests = {"inputs": _as_list(tests["input"]), "outputs": _as_list(tests.get("output"))}
+        called = _function_name(columns) if tests.get("testtype") == "functional" else None
+        tests = {"inputs": _as_list(tests["input"]), "outputs": _as_list(tests.get("output")), "fn_name": called}
     if isinstance(tests, Mapping):
         inputs, outputs, name = tests.get("inputs") or [], tests.get("outputs") or [], tests.get("fn_name")
         if not (isinstance(inputs, list | tuple) and isinstance(outputs, list | tuple)):
@@ -87,10 +98,18 @@ def _cases(tests: Any, columns: Mapping[str, Any]) -> list[Case]:
         if len(inputs) != len(outputs):
             raise ValueError(f"it has {len(inputs)} inputs and {len(outputs)} outputs")
         pairs = zip(inputs, outputs, strict=True)
-        return [_call(name, *pair) if name else Pair(*map(_text, pair)) for pair in pairs]
+        return [_call(name, *pair, tolerance) if name else Pair(*map(_text, pair)) for pair in pairs]
     if isinstance(tests, list):
-        return [case for each in tests for case in _cases(each, columns)]
+        return [case for each in tests for case in _cases(each, columns, tolerance)]
     return [_unit_test(tests, columns)] if isinstance(tests, str) and tests.strip() else []
+
+
+def _function_name(columns: Mapping[str, Any]) -> str:
+    """Where LiveCodeBench keeps it."""
+    metadata = _unpacked(columns.get("metadata"))
+    if not (isinstance(metadata, Mapping) and metadata.get("func_name")):
+        raise ValueError("they are functional, but no column metadata gives a func_name")
+    return str(metadata["func_name"])
 
 
 def _unit_test(source: str, columns: Mapping[str, Any]) -> UnitTest:
@@ -105,12 +124,14 @@ def _unit_test(source: str, columns: Mapping[str, Any]) -> UnitTest:
     return UnitTest(source, entry_point)
 
 
-def _call(name: str, arguments: Any, expected: Any) -> UnitTest:
+def _call(name: str, arguments: Any, expected: Any, tolerance: float) -> UnitTest:
     if not str(name).isidentifier():
         raise ValueError(f"fn_name is {name!r:.60}")
+    may_be_wrapped = not isinstance(arguments, str)
     if isinstance(arguments, str):  # LiveCodeBench has one argument a line, and the result, as JSON
         arguments, expected = [json.loads(line) for line in arguments.splitlines()], json.loads(str(expected))
-    return UnitTest(_CALL.format(name=name, arguments=json.dumps(arguments), expected=json.dumps(expected)))
+    texts = {"arguments": json.dumps(arguments), "expected": json.dumps(expected)}
+    return UnitTest(_CALL.format(name=name, tolerance=tolerance, may_be_wrapped=may_be_wrapped, **texts))
 
 
 def _as_list(value: Any) -> list[Any]:
@@ -121,23 +142,32 @@ def _text(lines: Any) -> str:
     return "\n".join(map(str, _as_list(lines)))
 
 
-def same_output(printed: str, expected: str) -> bool:
-    """Line by line, whatever the spacing."""
-    lines = [[line.split() for line in text.strip().splitlines()] for text in (printed, expected)]
-    return lines[0] == lines[1]
+def same_output(printed: str, expected: str, tolerance: float) -> bool:
+    """Line by line, whatever the spacing. Whole numbers must be equal, however large."""
+    got, wanted = ([line.split() for line in text.strip().splitlines()] for text in (printed, expected))
+    if list(map(len, got)) != list(map(len, wanted)):
+        return False
+    pairs = zip(chain(*got), chain(*wanted), strict=True)
+    return all(one == other or _are_close(one, other, tolerance) for one, other in pairs)
 
 
-def find_code(conclusion: str, needs_definition: bool) -> str | None:
-    """The last block of Python, or the whole text if it has no block. A block that only shows use does not count."""
-    fences = list(_FENCE.finditer(conclusion))
-    if not fences:
-        return conclusion.strip("\n") if conclusion.strip() else None
-    blocks = [
-        (textwrap.dedent(conclusion[opening.end() : closing.start()]), (opening[1] or opening[2] or "").lower())
-        for opening, closing in zip(fences[::2], fences[1::2], strict=False)
-    ]
-    # An unnamed block beside a named one is mostly sample output.
-    python = [code for code, language in blocks if language in _PYTHON[1:]]
-    python = python or [code for code, language in blocks if not language]
-    telling = r"(?m)^(?:async def|def|class) " if needs_definition else r"\bprint\b|\bstdout\b"
-    return next((code for code in reversed(python) if re.search(telling, code)), python[-1] if python else None)
+def has_real_answers(cases: Sequence[Case]) -> bool:
+    """Where none is, 5.0 is no right way to print 5."""
+    return any(_is_real(word) for case in cases if isinstance(case, Pair) for word in case.stdout.split())
+
+
+def _are_close(one: str, other: str, tolerance: float) -> bool:
+    if not (tolerance and _NUMBER.fullmatch(one) and _NUMBER.fullmatch(other) and (_is_real(one) or _is_real(other))):
+        return False
+    share = tolerance if _is_real(other) else 0.0
+    return math.isclose(float(one), float(other), rel_tol=share, abs_tol=tolerance) and math.isfinite(float(one))
+
+
+def _is_real(word: str) -> bool:
+    return bool(_NUMBER.fullmatch(word)) and ("." in word or "e-" in word.lower() or "e+" in word.lower())
+
+
+def reference_solution(prompt: Prompt) -> str | None:
+    given = (_unpacked(prompt.columns.get(name)) for name in _SOLUTION_COLUMNS)
+    solutions = (each for value in given for each in _as_list(value)[:1])
+    return next((each for each in solutions if isinstance(each, str) and each.strip()), None)

@@ -7,14 +7,23 @@ import shutil
 import socket
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING
 
-from lit_rlhf.errors import UsageError, require_positive, warn
-from lit_rlhf.rewards.base import Reward, Verdict, after_reasoning
-from lit_rlhf.rewards.code.cases import Case, Pair, UnitTest, find_code, read_cases, same_output
+from lit_rlhf.errors import UsageError, require_between, require_positive, warn
+from lit_rlhf.rewards.base import Reward, Verdict, conclusion
+from lit_rlhf.rewards.code.cases import (
+    Case,
+    Pair,
+    UnitTest,
+    has_real_answers,
+    read_cases,
+    reference_solution,
+    same_output,
+)
 from lit_rlhf.rewards.code.guest.examiner import PASSED
 from lit_rlhf.rewards.code.guest.limits import MACHINES
+from lit_rlhf.rewards.code.programs import Program, find_program
 from lit_rlhf.rewards.code.sandbox import Guest, Sandbox
 from lit_rlhf.rewards.workers.pool import how_it_ended, own_cores
 
@@ -35,13 +44,16 @@ class CodeReward(Reward):
         memory_mb: The code's address space, in MiB.
         output_kb: What it may print in one test, in KiB.
         partial_credit: Give the share of tests passed. Tests after one that ran out of time count as failed.
+        tolerance: By how much a real number may be off, absolutely or as a share.
+        grant_imports: Let the code use List, deque and the like without importing them, as LeetCode does.
         workers: Responses tested at once, on each rank. By default its share of the cores, up to 32.
         unsafe_no_isolation: Do without bubblewrap. The code can then reach your files and the network.
         name: Its part is logged as reward/NAME.
         weight: Its factor in the total score.
     """
 
-    outcomes = ("wrong", "unparsed", "timeout", "crashed")
+    is_grader = True
+    outcomes = ("wrong", "unparsed", "timeout", "crashed", "abstained")
 
     def __init__(
         self,
@@ -50,6 +62,8 @@ class CodeReward(Reward):
         memory_mb: int = 1024,
         output_kb: int = 8192,
         partial_credit: bool = False,
+        tolerance: float = 1e-6,
+        grant_imports: bool = True,
         workers: int | None = None,
         unsafe_no_isolation: bool = False,
         name: str = "code",
@@ -59,12 +73,26 @@ class CodeReward(Reward):
         require_positive(timeout=timeout, memory_mb=memory_mb, output_kb=output_kb, workers=workers)
         self.sandbox = Sandbox(timeout, memory_mb * 2**20, output_kb * 2**10, is_isolated=not unsafe_no_isolation)
         self.partial_credit, self.workers = partial_credit, workers or own_cores(32)
+        require_between(0, 1, tolerance=tolerance)
+        self.tolerance, self.grant_imports = tolerance, grant_imports
         self._is_probed = False
 
     def check(self, prompts: Sequence[Prompt]) -> None:
+        problems = []
         for prompt in prompts:
-            read_cases(prompt)
+            try:
+                read_cases(prompt)
+            except UsageError as error:
+                problems.append(str(error))
+        if len(problems) > len(prompts) / 2:
+            raise UsageError(problems[0])
+        if problems:
+            count = f"{len(problems):,} of {len(prompts):,} prompts"
+            warn(f"{count} have no usable tests, so the reward {self.name!r} gives them no score. {problems[0]}")
         self._probe()
+
+    def reference(self, prompt: Prompt) -> str | None:
+        return reference_solution(prompt)
 
     def __call__(self, samples: Sequence[Sample]) -> list[Verdict]:
         self._probe()
@@ -92,13 +120,18 @@ class CodeReward(Reward):
         return None if guest.output == b"1\n" else f"a trial run failed: {guest.last_error or 'it printed nothing'}"
 
     def _grade(self, sample: Sample) -> Verdict:
-        cases = read_cases(sample.prompt)
-        code = find_code(after_reasoning(sample.response), needs_definition=isinstance(cases[0], UnitTest))
-        if code is None:
+        try:
+            cases = read_cases(sample.prompt, self.tolerance)
+        except UsageError as error:
+            return Verdict(None, "abstained", str(error))
+        is_called = isinstance(cases[0], UnitTest)
+        program = find_program(conclusion(sample), sample.prompt, is_called, self.grant_imports)
+        if program is None:
             return Verdict(0.0, "unparsed")
+        tolerance = self.tolerance if has_real_answers(cases) else 0.0
         passed, first_failure = 0, None
         for number, case in enumerate(cases, 1):
-            verdict = self._run(code, case)
+            verdict = self._run(program, case, tolerance)
             if verdict.score is None:
                 return verdict
             if verdict is _PASS:
@@ -111,15 +144,15 @@ class CodeReward(Reward):
             return _PASS
         return replace(first_failure, score=passed / len(cases) if self.partial_credit else 0.0)
 
-    def _run(self, code: str, case: Case) -> Verdict:
+    def _run(self, program: Program, case: Case, tolerance: float) -> Verdict:
         """Neither the expected output nor the tests enter the process that runs the code."""
         if isinstance(case, Pair):
-            guests = self.sandbox.run([{"role": "program", "source": code, "stdin": case.stdin}])
-            is_right = same_output(guests[0].output.decode(errors="replace"), case.stdout)
+            guests = self.sandbox.run([{"role": "program", **asdict(program), "stdin": case.stdin}])
+            is_right = same_output(guests[0].output.decode(errors="replace"), case.stdout, tolerance)
         else:
             tests_end, solution_end = socket.socketpair()
             examiner = {"role": "examiner", "source": case.source, "entry_point": case.entry_point, "line": tests_end}
-            guests = self.sandbox.run([examiner, {"role": "solution", "source": code, "line": solution_end}])
+            guests = self.sandbox.run([examiner, {"role": "solution", **asdict(program), "line": solution_end}])
             is_right = guests[0].output.endswith(PASSED)
         first = guests[0]
         return _PASS if is_right and not first.broken_limit and first.process.returncode == 0 else self._failure(guests)

@@ -8,7 +8,7 @@ from fractions import Fraction
 from typing import TYPE_CHECKING
 
 from lit_rlhf.errors import UsageError
-from lit_rlhf.rewards.base import Reward, Verdict, after_reasoning, require_ground_truth
+from lit_rlhf.rewards.base import Reward, Verdict, conclusion, require_ground_truth
 from lit_rlhf.rewards.graders.answers import ANSWER_HEADING, boxes, graded
 
 if TYPE_CHECKING:
@@ -59,6 +59,7 @@ class GSM8KReward(Reward):
         weight: Its factor in the total score.
     """
 
+    is_grader = True
     outcomes = ("wrong", "unparsed")
 
     def __init__(self, *, strict: bool = False, name: str = "gsm8k", weight: float = 1.0) -> None:
@@ -73,7 +74,7 @@ class GSM8KReward(Reward):
         return [self._grade(sample) for sample in samples]
 
     def _grade(self, sample: Sample) -> Verdict:
-        answer = _final_number(after_reasoning(sample.response), self.strict)
+        answer = _final_number(conclusion(sample), self.strict)
         if answer is None:
             return graded(None, False)
         return graded(answer[0], self._expected(sample.prompt) in _values(answer))

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from lit_rlhf.errors import UsageError, require_positive, warn
-from lit_rlhf.rewards.base import Reward, Verdict, after_reasoning, require_ground_truth
+from lit_rlhf.rewards.base import Reward, Verdict, conclusion, require_ground_truth
 from lit_rlhf.rewards.graders.answers import LONGEST_ANSWER, accepted, final_readings, graded, last_boxed
 from lit_rlhf.rewards.graders.equality import plainly_same, same
 from lit_rlhf.rewards.graders.latex import tidy
@@ -32,6 +32,7 @@ class MathReward(Reward):
         weight: Its factor in the total score.
     """
 
+    is_grader = True
     outcomes = ("wrong", "unparsed", "timeout", "crashed")
 
     def __init__(
@@ -56,7 +57,7 @@ class MathReward(Reward):
         self._workers.close()
 
     def __call__(self, samples: Sequence[Sample]) -> list[Verdict]:
-        answers = [final_readings(after_reasoning(sample.response), sample.truncated) for sample in samples]
+        answers = [final_readings(conclusion(sample), sample.truncated) for sample in samples]
         questions = [
             (tuple(map(tidy, _written_truths(sample.prompt))), tuple(map(tidy, readings)))
             for sample, readings in zip(samples, answers, strict=True)

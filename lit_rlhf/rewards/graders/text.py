@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from lit_rlhf.errors import UsageError, require_positive
-from lit_rlhf.rewards.base import Reward, Verdict, after_reasoning, require_ground_truth
+from lit_rlhf.rewards.base import Reward, Verdict, conclusion, require_ground_truth
 from lit_rlhf.rewards.graders.answers import accepted, graded, marked_answer
 from lit_rlhf.rewards.workers.pool import Workers
 from lit_rlhf.rewards.workers.serving import Failure
@@ -32,6 +32,7 @@ class ExactMatchReward(Reward):
         weight: Its factor in the total score.
     """
 
+    is_grader = True
     outcomes = ("wrong", "unparsed")
 
     def __init__(self, *, strict: bool = False, name: str = "exact_match", weight: float = 1.0) -> None:
@@ -43,13 +44,13 @@ class ExactMatchReward(Reward):
             require_ground_truth(prompt, self)
 
     def __call__(self, samples: Sequence[Sample]) -> list[Verdict]:
-        return [self._grade(after_reasoning(s.response).strip(), accepted(s.prompt.ground_truth)) for s in samples]
+        return [self._grade(conclusion(s).strip(), accepted(s.prompt.ground_truth)) for s in samples]
 
-    def _grade(self, conclusion: str, truths: list[str]) -> Verdict:
-        if self.strict or not conclusion:
-            return graded(conclusion or None, conclusion in map(str.strip, truths))
-        answer = marked_answer(conclusion) or conclusion
-        return graded(answer, not {_loose(answer), _loose(conclusion)}.isdisjoint(map(_loose, truths)))
+    def _grade(self, said: str, truths: list[str]) -> Verdict:
+        if self.strict or not said:
+            return graded(said or None, said in map(str.strip, truths))
+        answer = marked_answer(said) or said
+        return graded(answer, not {_loose(answer), _loose(said)}.isdisjoint(map(_loose, truths)))
 
 
 class RegexReward(Reward):
@@ -87,11 +88,11 @@ class RegexReward(Reward):
                 "The pattern looks for </think>, but only what follows is searched. Set include_reasoning."
             )
         self.include_reasoning, self.timeout = include_reasoning, timeout
-        self._compares = "answer" in self.pattern.groupindex
+        self.is_grader = "answer" in self.pattern.groupindex
         self._workers = Workers(self._search, size=2)  # a pattern can backtrack for ever
 
     def check(self, prompts: Sequence[Prompt]) -> None:
-        if self._compares:
+        if self.is_grader:
             for prompt in prompts:
                 require_ground_truth(prompt, self)
         self._workers.open()
@@ -100,18 +101,23 @@ class RegexReward(Reward):
         self._workers.close()
 
     def __call__(self, samples: Sequence[Sample]) -> list[Verdict]:
-        texts = [s.response if self.include_reasoning else after_reasoning(s.response).strip() for s in samples]
+        texts = list(map(self._searched, samples))
         return [self._grade(*pair) for pair in zip(self._workers.map(texts, self.timeout), samples, strict=True)]
 
-    def _search(self, text: str) -> str | None:
-        matches = list(self.pattern.finditer(text))
-        return matches[-1]["answer" if self._compares else 0] if matches else None
+    def _searched(self, sample: Sample) -> Sequence[str | None]:
+        """A pattern may name <think>, or the model's own marks."""
+        tagged = getattr(sample, "with_think_tags", None)
+        return (tagged, sample.response) if self.include_reasoning else (conclusion(sample).strip(),)
+
+    def _search(self, texts: Sequence[str | None]) -> str | None:
+        matches = next(filter(None, (list(self.pattern.finditer(text)) for text in texts if text is not None)), [])
+        return matches[-1]["answer" if self.is_grader else 0] if matches else None
 
     def _grade(self, found: str | Failure | None, sample: Sample) -> Verdict:
         if isinstance(found, Failure):
             return Verdict(0.0, found.outcome, found.cause)
         truths = map(_loose, accepted(sample.prompt.ground_truth))
-        return graded(found, not self._compares or _loose(found or "") in truths)
+        return graded(found, not self.is_grader or _loose(found or "") in truths)
 
 
 def _loose(text: str) -> str:

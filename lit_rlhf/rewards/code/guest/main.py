@@ -1,10 +1,12 @@
 """A sandboxed process: it reads its job from standard input, limits itself, and plays its role."""
 
+import builtins
 import io
 import json
 import os
 import site
 import sys
+from contextlib import suppress
 from types import ModuleType
 from typing import Any
 
@@ -24,13 +26,13 @@ def main() -> None:
     restrict(**job["limits"])
     os.write(1, READY)
     if job["role"] == "program":
-        _run(job["source"], "__main__")
+        _run(job, "__main__")
         return
 
     from .remote import Peer
 
     if job["role"] == "solution":
-        Peer(job["line"], _run(job["source"], "solution")).serve()
+        Peer(job["line"], _run(job, "solution")).serve()
     else:
         from .examiner import examine
 
@@ -46,7 +48,11 @@ def _replace_stdin(text: str) -> None:
     sys.stdin = io.TextIOWrapper(open(0, "rb", closefd=False), encoding="utf-8")  # noqa: SIM115
 
 
-def _run(source: str, name: str) -> dict[str, Any]:
+def _run(job: dict[str, Any], name: str) -> dict[str, Any]:
     module = sys.modules[name] = ModuleType(name)
-    exec(compile(source, "solution.py", "exec"), vars(module))
+    exec(job.get("granted", ""), vars(builtins))
+    for statement in job.get("preambles", ()):
+        with suppress(Exception):  # the solution may do without a library that the prompt names
+            exec(compile(f"from __future__ import annotations\n{statement}", "prompt.py", "exec"), vars(module))
+    exec(compile(job["source"], "solution.py", "exec"), vars(module))
     return vars(module)

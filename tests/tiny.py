@@ -63,6 +63,8 @@ ODD_ARCHITECTURES = {
     "gemma4_text": _DECODER
     | {"layer_types": ["sliding_attention", "full_attention"], "global_head_dim": 32}
     | {"vocab_size_per_layer_input": len(WORDS), "hidden_size_per_layer_input": 8},
+    # Attention sinks, for which transformers has no SDPA.
+    "gpt_oss": _DECODER | {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 4},
     # A router that samples in train mode.
     "phimoe": _DECODER | {"num_local_experts": 4, "router_jitter_noise": 0.3},
 }

@@ -6,17 +6,14 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedModel
 
-from lit_rlhf.errors import UsageError
 from lit_rlhf.host import ModelSource
 from lit_rlhf.models.layout import Sequences
 from lit_rlhf.models.loading import (
     backbone_of,
     explained,
     find_file,
-    load_causal_config,
     load_config,
     load_model,
-    load_tokenizer,
 )
 from lit_rlhf.models.lora import Lora
 from lit_rlhf.models.network import Network
@@ -67,13 +64,3 @@ def _load(source: ModelSource, grid: Grid) -> tuple[PreTrainedModel, dict[str, T
         return backbone_of(model), {name: whole(tensor).clone() for name, tensor in output.state_dict().items()}
     width = getattr(output, "in_features", config.get_text_config().hidden_size)
     return backbone_of(model), {"weight": torch.zeros(1, width)}
-
-
-def check_critic(critic: ModelSource, policy: ModelSource) -> None:
-    """Refuse, without loading weights, a critic that cannot read the policy's token ids."""
-    load_causal_config(critic)
-    if not load_tokenizer(policy).get_vocab().items() <= load_tokenizer(critic).get_vocab().items():
-        raise UsageError(
-            f"The critic {critic.name} has another vocabulary than the policy {policy.name}, "
-            "whose token ids it must read. Choose one from the same family."
-        )

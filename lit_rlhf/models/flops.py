@@ -29,14 +29,18 @@ class Flops:
         layers = getattr(config, "num_hidden_layers", 0)
         return cls(2 * numbers, 4 * layers * width, 0 if head is None else 2 * head.weight.numel())
 
+    def of_prompt(self, prompt: int) -> float:
+        return prompt * (self.by_token + self.by_pair * prompt / 2)
+
+    def of_response(self, prompt: int, response: int) -> float:
+        """Of these lengths, where the prompt has been computed."""
+        return response * (self.by_token + self.by_logits + self.by_pair * (prompt + response / 2))
+
     def __call__(self, sequences: Sequences) -> float:
         """With each prompt computed once, and no padding."""
-        pairs = sum(len(prompt) ** 2 / 2 for prompt, _ in groupby(sequences.prompts))
-        pairs += sum(
-            len(r) * (len(p) + len(r) / 2) for p, r in zip(sequences.prompts, sequences.responses, strict=True)
-        )
-        logits = sum(map(len, sequences.responses))
-        return self.by_token * sequences.packed_tokens + self.by_pair * pairs + self.by_logits * logits
+        pairs = zip(sequences.prompts, sequences.responses, strict=True)
+        responses = sum(self.of_response(len(prompt), len(response)) for prompt, response in pairs)
+        return responses + sum(self.of_prompt(len(prompt)) for prompt, _ in groupby(sequences.prompts))
 
 
 def _attention_width(config: PreTrainedConfig) -> int:

@@ -91,16 +91,18 @@ class _ChunkedStats(torch.autograd.Function):
         dtype = torch.promote_types(states.dtype, torch.float32)
         chosen, entropy, kl, kept = (states.new_zeros(len(states), dtype=dtype) for _ in TokenStats._fields)
         ctx.chunks = [slice(start, start + chunk_tokens) for start in range(0, len(states), chunk_tokens)]
+        scratch = None  # on a CPU, new memory of this size costs more than the arithmetic in it
         for rows in ctx.chunks:
-            scratch = logits[rows]
-            logprobs = scratch.log_softmax(-1)
-            probs = torch.exp(logprobs, out=scratch)
+            logprobs = torch.log_softmax(chunk := logits[rows], -1, out=chunk)
+            scratch = torch.empty_like(chunk) if scratch is None else scratch
+            probs = torch.exp(logprobs, out=scratch[: len(chunk)])
             chosen[rows] = logprobs.gather(-1, targets[rows, None])[:, 0]
             if truncation:
                 kept[rows] = truncation.log_kept_mass(probs, targets[rows])
             if reference is not None:
                 kl[rows] = -reference[rows].log_softmax(-1).sub_(logprobs).mul_(probs).sum(-1)
             entropy[rows] = -logprobs.mul_(probs).sum(-1)
+            del chunk, logprobs
         ctx.save_for_backward(states, weight, bias, targets, entropy, kl)
         ctx.settings, ctx.reference = replace(logits, states=torch.empty(0)), reference
         ctx.set_materialize_grads(False)
@@ -115,28 +117,35 @@ class _ChunkedStats(torch.autograd.Function):
         logits = replace(ctx.settings, states=states, weight=weight, bias=bias)
         by_logprob = torch.zeros_like(entropy) if by_logprob is None else by_logprob
         states_grad = torch.empty_like(states)
+        # Chunks add up in fp32: in bf16, a long sum rounds its later terms away.
+        dtype = entropy.dtype
         # The head is the largest matrix, so an earlier micro-batch's gradient is added to where it lies.
-        held = weight.grad if isinstance(weight, Parameter) else None
-        weight_grad = None if not ctx.needs_input_grad[1] else torch.zeros_like(weight) if held is None else held
-        bias_grad = torch.zeros_like(bias) if ctx.needs_input_grad[2] else None
+        held = weight.grad if isinstance(weight, Parameter) and weight.dtype == dtype else None
+        weight_grad = None
+        if ctx.needs_input_grad[1]:
+            weight_grad = torch.zeros_like(weight, dtype=dtype) if held is None else held
+        bias_grad = torch.zeros_like(bias, dtype=dtype) if ctx.needs_input_grad[2] else None
 
         for rows in ctx.chunks:
             grad = logits[rows]
             slope = logits.slope(grad)
-            logprobs = grad.log_softmax(-1)
+            logprobs = torch.log_softmax(grad, -1, out=grad)
             times_p = -by_logprob[rows, None]
             if by_entropy is not None:
                 times_p = times_p - by_entropy[rows, None] * (logprobs + entropy[rows, None])
             if by_kl is not None and ctx.reference is not None:
                 log_ratio = logprobs - ctx.reference[rows].log_softmax(-1)
                 times_p = times_p + by_kl[rows, None] * (log_ratio - kl[rows, None])
-            torch.exp(logprobs, out=grad).mul_(times_p)
+            logprobs.exp_().mul_(times_p)
             grad.scatter_add_(-1, targets[rows, None], by_logprob[rows, None])
-            grad = grad.mul_(slope).to(states.dtype)
+            grad = (grad if isinstance(slope, float) and slope == 1 else grad.mul_(slope)).to(states.dtype)
 
             states_grad[rows] = grad if weight is None else product(grad, weight.T)
-            if weight_grad is not None:
+            if weight_grad is not None and grad.dtype == dtype:
                 weight_grad.addmm_(grad.T, states[rows])
+            elif weight_grad is not None:
+                weight_grad += grad.T @ states[rows]
             if bias_grad is not None:
-                bias_grad += grad.sum(0)
+                bias_grad += grad.sum(0, dtype=dtype)
+            del grad, logprobs, times_p, slope  # or they would lie beside the next chunk
         return states_grad, weight_grad if held is None else None, bias_grad, None, None, None, None, None

@@ -1,18 +1,22 @@
-"""Lays prompts and responses out as a model's input. N counts response tokens; L is a row's length."""
+"""Lays prompts and responses out as a model's input. N counts response tokens; L is a row's length.
 
+Python handles whole responses only. Places are worked out from their lengths on the host, so the device is never asked.
+"""
+
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import groupby
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
-from lit_rlhf.models.attention import Segments
+from lit_rlhf.models.segments import Segments, ranges
 from lit_rlhf.parallel.transfer import indices
 from lit_rlhf.rollout import TokenIds
-
-_SHARED = -1  # the branch of a prompt's tokens, which all of its responses see
-_FILLER = -1  # the tree of tokens that only even a row out
 
 
 @dataclass(frozen=True)
@@ -20,8 +24,13 @@ class Sequences:
     """A micro-batch of token ids. It may be empty: a rank with no work still runs each pass."""
 
     prompts: tuple[TokenIds, ...]  # one for each response; equal neighbours are computed once
-    responses: tuple[TokenIds, ...]
+    responses: tuple[TokenIds | Tensor, ...]  # a tensor is of int64, on the host
     width: int  # T, to which results are padded
+
+    @cached_property
+    def lengths(self) -> np.ndarray:
+        """[B] of the responses"""
+        return np.array([len(response) for response in self.responses], dtype=np.int64)
 
     @property
     def longest(self) -> int:
@@ -29,15 +38,15 @@ class Sequences:
 
     @property
     def packed_tokens(self) -> int:
-        return sum(len(prompt) for prompt, _ in groupby(self.prompts)) + sum(map(len, self.responses))
+        return sum(len(prompt) for prompt, _ in groupby(self.prompts)) + int(self.lengths.sum())
 
     def targets(self, device: torch.device) -> Tensor:
         """[N]"""
-        return indices([token for response in self.responses for token in response], device)
+        return indices(_joined(self.responses), device)
 
     def pad(self, flat: Tensor) -> Tensor:
         """[N] -> [B, T]"""
-        places = [row * self.width + at for row, response in enumerate(self.responses) for at in range(len(response))]
+        places = ranges(np.arange(len(self.responses)) * self.width, self.lengths)
         # By index: the gradient of a masked scatter makes the host wait.
         spread = flat.new_zeros(len(self.responses) * self.width).index_copy(0, indices(places, flat.device), flat)
         return spread.view(len(self.responses), self.width).clone()  # FSDP2 warns of an output that is a view
@@ -58,42 +67,57 @@ class Layout:
 
 
 def packed(
-    sequences: Sequences, device: torch.device, dtype: torch.dtype, part: int = 0, parts: int = 1, masks: bool = True
+    sequences: Sequences,
+    device: torch.device,
+    dtype: torch.dtype,
+    segments: Callable[[list[list[int]]], Segments] | None = Segments,
+    part: int = 0,
+    parts: int = 1,
 ) -> Layout:
     """One row with no padding: each prompt once, followed by all of its responses.
 
-    A token attends to its own prompt and to what precedes it in its own response: by a mask, or else by `Segments`.
-    With several `parts`, this is one equal run of the row, and its mask reaches over all of them.
+    A token attends to its own prompt and to what precedes it in its own response: by `segments`, or else by a mask.
+    With several `parts`, this is one equal run of the row, and its segments are those of the whole.
     """
-    tokens: list[tuple[int, int, int, int]] = []  # id, position, tree, branch
-    read_at: list[int] = []
-    lengths: list[list[int]] = []
+    pieces: list[TokenIds | Tensor] = []
+    trees: list[list[int]] = []
     pairs = zip(sequences.prompts, sequences.responses, strict=True)
-    for tree, (prompt, group) in enumerate(groupby(pairs, key=lambda pair: pair[0])):
-        tokens += [(token, position, tree, _SHARED) for position, token in enumerate(prompt)]
-        prompt_end = len(tokens) - 1
-        lengths.append([len(prompt)])
-        for branch, (_, response) in enumerate(group):
-            fed = response[:-1]  # the last token predicts nothing
-            read_at += [prompt_end, *range(len(tokens), len(tokens) + len(fed))][: len(response)]
-            tokens += [(token, position, tree, branch) for position, token in enumerate(fed, len(prompt))]
-            lengths[-1].append(len(fed))
+    for prompt, group in groupby(pairs, key=lambda pair: pair[0]):
+        tree = [prompt, *(response[:-1] for _, response in group)]  # the last token predicts nothing
+        pieces += tree
+        trees.append([len(piece) for piece in tree])
+    used = sum(map(sum, trees))
+    length = -(-max(used, 1) // parts)
+    pieces.append((0,) * (length * parts - used))  # evens the parts out, and gives an empty row a token
+    trees.append([len(pieces[-1])])
 
-    length = -(-max(len(tokens), 1) // parts)
-    tokens += [(0, 0, _FILLER, _SHARED)] * (length * parts - len(tokens))
+    sizes = np.array([size for tree in trees for size in tree])
+    starts = sizes.cumsum() - sizes
+    counts = np.array([len(tree) for tree in trees])
+    roots = np.repeat(counts.cumsum() - counts, counts)  # each piece's prompt
+    is_response = roots != np.arange(len(pieces))
+    positions = ranges(sizes[roots] * is_response, sizes)
+    # A response's first token is read at the end of its prompt, and each later one at the token before it.
+    lengths = sequences.lengths
+    read_at = ranges(starts[is_response] - 1, lengths)
+    read_at[(lengths.cumsum() - lengths)[lengths > 0]] = (starts + sizes - 1)[roots][is_response][lengths > 0]
+
     run = slice(part * length, (part + 1) * length)
-    ids, positions, trees, branches = indices(tokens, device).T.contiguous()
-    inputs: dict[str, Any] = {"input_ids": ids[None, run], "position_ids": positions[None, run]}
-    if masks:
-        related = (trees[run, None] == trees) & ((branches[run, None] == branches) | (branches == _SHARED))
+    inputs: dict[str, Any] = {
+        "input_ids": indices(_joined(pieces)[None, run], device),
+        "position_ids": indices(positions[None, run], device),
+    }
+    if segments is None:
+        piece, root = (indices(np.repeat(each, sizes), device) for each in (np.arange(len(pieces)), roots))
+        related = (piece[:, None] == piece) | (root[:, None] == piece)
         # Additive, because eager attention adds its mask, whatever the type.
         bias = torch.full(related.shape, torch.finfo(dtype).min, dtype=dtype, device=device)
-        inputs["attention_mask"] = bias.masked_fill_(related.tril(run.start), 0)[None, None]
+        inputs["attention_mask"] = bias.masked_fill_(related.tril(), 0)[None, None]
     else:  # any mask of four dimensions keeps transformers from building one
         inputs["attention_mask"] = torch.zeros(1, 1, 1, 1, dtype=dtype, device=device)
-        inputs["segments"] = Segments(lengths or [[1]])
-    own = [token for token, at in enumerate(read_at) if run.start <= at < run.stop]
-    return _layout(inputs, [at - run.start for at in read_at], own if parts > 1 else None)
+        inputs["segments"] = segments(trees)
+    own = np.flatnonzero(read_at // length == part) if parts > 1 else None
+    return _layout(inputs, read_at - run.start, own)
 
 
 def padded(sequences: Sequences, device: torch.device, part: int = 0, parts: int = 1) -> Layout:
@@ -101,21 +125,22 @@ def padded(sequences: Sequences, device: torch.device, part: int = 0, parts: int
 
     With several `parts`, each computes all rows and reads some of the tokens.
     """
-    rows = [p + r[:-1] for p, r in zip(sequences.prompts, sequences.responses, strict=True)] or [(0,)]
-    length = max(map(len, rows))
-    read_at = [
-        row * length + len(prompt) - 1 + offset
-        for row, (prompt, response) in enumerate(zip(sequences.prompts, sequences.responses, strict=True))
-        for offset in range(len(response))
-    ]
-    ids = indices([row + (0,) * (length - len(row)) for row in rows], device)
-    mask = torch.arange(length, device=device) < indices([len(row) for row in rows], device)[:, None]
-    own = list(range(part, len(read_at), parts)) if parts > 1 else None
-    return _layout({"input_ids": ids, "attention_mask": mask.long()}, read_at, own)
+    rows = [_joined((p, r[:-1])) for p, r in zip(sequences.prompts, sequences.responses, strict=True)]
+    ids = indices(pad_sequence(rows or [_joined([(0,)])], batch_first=True), device)
+    firsts = [row * ids.shape[1] + len(prompt) - 1 for row, prompt in enumerate(sequences.prompts)]
+    read_at = ranges(np.array(firsts, dtype=np.int64), sequences.lengths)
+    own = np.arange(part, len(read_at), parts) if parts > 1 else None
+    # Told of the padding, transformers would build a mask of L × L where the kernel's own causal one does.
+    return _layout({"input_ids": ids, "attention_mask": torch.ones_like(ids)}, read_at, own)
 
 
-def _layout(inputs: dict[str, Any], read_at: list[int], own: list[int] | None) -> Layout:
+def _joined(pieces: Iterable[TokenIds | Tensor]) -> Tensor:
+    """On the host."""
+    return torch.cat([torch.as_tensor(piece, dtype=torch.long, device="cpu") for piece in ((), *pieces)])
+
+
+def _layout(inputs: dict[str, Any], read_at: np.ndarray, own: np.ndarray | None) -> Layout:
     device = inputs["input_ids"].device
     if own is None:
         return Layout(inputs, indices(read_at, device))
-    return Layout(inputs, indices([read_at[token] for token in own], device), indices(own, device))
+    return Layout(inputs, indices(read_at[own], device), indices(own, device))

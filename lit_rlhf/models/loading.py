@@ -24,6 +24,8 @@ from transformers.utils import cached_file
 
 from lit_rlhf.errors import UsageError, first_line
 from lit_rlhf.host import ModelSource
+from lit_rlhf.models.adapter_source import base_of, holder_of, merged
+from lit_rlhf.models.norms import fuse_norms
 from lit_rlhf.parallel import ranks
 from lit_rlhf.parallel.grid import ONE_PROCESS, Grid
 from lit_rlhf.parallel.staging import stage
@@ -35,7 +37,7 @@ _ROUTER_MODEL, _ROUTER_OPTION = "phimoe", "router_jitter_noise"
 
 def load_config(source: ModelSource) -> PreTrainedConfig:
     with explained(source):
-        config = AutoConfig.from_pretrained(source.name, trust_remote_code=source.trust_remote_code)
+        config = AutoConfig.from_pretrained(base_of(source).name, trust_remote_code=source.trust_remote_code)
     if _needs_eager_attention(config):
         config._attn_implementation = "eager"
     return config
@@ -61,7 +63,8 @@ def load_causal_config(source: ModelSource) -> PreTrainedConfig:
 
 def load_tokenizer(source: ModelSource) -> PreTrainedTokenizerBase:
     with explained(source):
-        tokenizer = AutoTokenizer.from_pretrained(source.name, trust_remote_code=source.trust_remote_code)
+        holder = holder_of(source, "tokenizer_config.json")
+        tokenizer = AutoTokenizer.from_pretrained(holder.name, trust_remote_code=source.trust_remote_code)
     # Given a folder without its files, transformers builds a tokenizer that knows no word.
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise UsageError(f"{source.name} has no tokenizer files. Save the tokenizer beside the model.")
@@ -76,20 +79,28 @@ def load_skeleton(source: ModelSource, auto_class: Any = AutoModelForCausalLM, c
 
 
 def load_model(
-    auto_class: Any, source: ModelSource, grid: Grid = ONE_PROCESS, weights: dict[str, Tensor] | None = None
+    auto_class: Any,
+    source: ModelSource,
+    grid: Grid = ONE_PROCESS,
+    weights: dict[str, Tensor] | None = None,
+    adds_score_head: bool = False,
 ) -> PreTrainedModel:
     """The model in fp32, with every kind of dropout off, so that its log-probs repeat.
 
     Eval mode would not do: it also switches gradient checkpointing off.
     On several ranks the model is staged, and `weights` stand in for those in the source's files.
+    With `adds_score_head`, it gets a head with one output, which starts at 0 unless the source has it.
     """
     config = load_config(source)
+    if adds_score_head:
+        config.num_labels = 1
     for section in (config, config.get_text_config()):
         for option, value in section.to_dict().items():
             is_threshold = (section.model_type, option) == (_ROUTER_MODEL, _ROUTER_OPTION)
             if _NOISE_OPTION.search(option) and isinstance(value, float) and not is_threshold:
                 setattr(section, option, 0.0)
-    name, loader = source.name if weights is None else None, auto_class
+    with explained(source):
+        name, loader = merged(source).name if weights is None else None, auto_class
     options: dict[str, Any] = {"dtype": torch.float32, "trust_remote_code": source.trust_remote_code}
     is_staged = grid.is_sharded and ranks.world_size() > 1
     if is_staged or weights is not None:
@@ -98,7 +109,10 @@ def load_model(
         options["state_dict"] = weights
     with explained(source):
         model, report = loader.from_pretrained(name, config=config, output_loading_info=True, **options)
-    if missing := sorted(report["missing_keys"]):
+    new = {name for name in report["missing_keys"] if adds_score_head and name.startswith("score.")}
+    for weight in map(model.get_parameter, new):
+        nn.init.zeros_(weight)
+    if missing := sorted(set(report["missing_keys"]) - new):
         raise UsageError(
             f"{source.name} lacks {len(missing)} of a {type(model).__name__}'s weights, such as {missing[0]}, "
             "which would start at random."
@@ -111,6 +125,8 @@ def load_model(
         elif config.model_type == _ROUTER_MODEL and hasattr(part, _ROUTER_OPTION):
             part.register_forward_pre_hook(_leave_train_mode)
     fuse_activations(model)
+    if grid.is_sharded and grid.device.type != "cpu":  # the kernel wants weights of its input's type, as FSDP2 gives
+        fuse_norms(model)
     # The probes run on the device, as kernels such as fla's take no CPU tensor. Only one that is yet to be sharded
     # stays behind: it may not fit whole.
     return model if grid.is_sharded and not is_staged else model.to(grid.device)
@@ -151,11 +167,16 @@ def find_file(source: ModelSource, name: str) -> str:
 def stop_token_ids(source: ModelSource, tokenizer: PreTrainedTokenizerBase) -> frozenset[int]:
     """Every id that ends a response. A chat model often has more than its tokenizer knows of."""
     try:
-        declared = GenerationConfig.from_pretrained(source.name).eos_token_id
+        declared = GenerationConfig.from_pretrained(holder_of(source, "generation_config.json").name).eos_token_id
     except OSError:
         declared = getattr(load_config(source).get_text_config(), "eos_token_id", None)
     candidates = [tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])]
     return frozenset(token for token in candidates if token is not None)
+
+
+def pad_token_id(tokenizer: PreTrainedTokenizerBase) -> int:
+    """For a reward model, as TRL chooses it."""
+    return tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
 
 
 def layer_configs(config: PreTrainedConfig) -> list[PreTrainedConfig]:

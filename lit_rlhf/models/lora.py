@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from lit_rlhf.errors import UsageError, require_positive, suggest
+from lit_rlhf.errors import UsageError, require_positive, suggest, warn
+from lit_rlhf.models.experts import stacked_experts
 from lit_rlhf.models.loading import backbone_of
 from lit_rlhf.parallel.fsdp import whole
 
@@ -61,6 +62,8 @@ class Lora:
         """Freeze the model and add adapters, which start alike on every rank."""
         from peft import inject_adapter_in_model
 
+        if stacked_experts(model):
+            warn(f"LoRA leaves the experts of {model.config.model_type} frozen: only its linear layers get adapters.")
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
             inject_adapter_in_model(self.peft_config(model), model, _ADAPTER)
@@ -75,10 +78,20 @@ def adapted_layers(model: nn.Module) -> dict[str, Any]:
     return {name: layer for name, layer in model.named_modules() if hasattr(layer, "lora_A")}
 
 
-def weight_change(layer: Any) -> Tensor:
-    """What the adapter adds to its layer's weight. On shards, this is a collective."""
+def adapter_rank(layer: Any) -> int:
+    return layer.r[_ADAPTER]
+
+
+def factors(layer: Any) -> tuple[Tensor, Tensor]:
+    """The adapter's A, and its B times the scale. On shards, this is a collective."""
     down, up = (whole(matrices[_ADAPTER].weight.detach()) for matrices in (layer.lora_A, layer.lora_B))
-    change = (up @ down).mul_(layer.scaling[_ADAPTER])
+    return down, up * layer.scaling[_ADAPTER]
+
+
+def weight_change(layer: Any) -> Tensor:
+    """What the adapter adds to its layer's weight."""
+    down, up = factors(layer)
+    change = up @ down
     return change.T if layer.fan_in_fan_out else change
 
 

@@ -1,4 +1,4 @@
-"""fp32 matrix products on a CPU through oneDNN, in the two cases where it is much faster than torch's choice, MKL."""
+"""fp32 matrix products on a CPU through oneDNN, in the cases where it is much faster than torch's choice, MKL."""
 
 import platform
 from collections.abc import Iterator
@@ -12,7 +12,10 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 from transformers.pytorch_utils import Conv1D
 
+from lit_rlhf.models.norms import forward_of_norm
+
 _SMALLEST = 2**16  # numbers in a matrix that is worth the call
+_WIDE = 2**14  # outputs, from which MKL is slow on AMD with any instruction set
 
 
 @contextmanager
@@ -38,13 +41,16 @@ def speed_up_products(model: nn.Module) -> None:
 def restore_products(model: nn.Module) -> None:
     """For torch.compile, which chooses its own kernels, and would take each of these layers for a new kind."""
     for layer in model.modules():
-        if getattr(vars(layer).get("forward"), "func", None) is _forward:
+        if getattr(vars(layer).get("forward"), "func", None) in (_forward, forward_of_norm):
             del layer.forward
 
 
 def product(states: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`linear`, where no gradient is wanted."""
-    return (_linear if _takes(states, weight) and not torch.is_grad_enabled() else linear)(states, weight, bias)
+    is_faster = _outruns_mkl() or (_is_on_amd() and len(weight) >= _WIDE)
+    return (_linear if is_faster and _takes(states, weight) and not torch.is_grad_enabled() else linear)(
+        states, weight, bias
+    )
 
 
 def _forward(layer: Any, states: Tensor) -> Tensor:
@@ -88,7 +94,7 @@ def _weight(layer: Any) -> Tensor:
 
 def _takes(states: Tensor, weight: Tensor) -> bool:
     is_fp32 = not torch.is_autocast_enabled("cpu")
-    return is_fp32 and _outruns_mkl() and _suits(weight) and states.dim() > 1 and states.numel() > 0
+    return is_fp32 and _suits(weight) and states.dim() > 1 and states.numel() > 0
 
 
 def _suits(weight: Tensor) -> bool:
@@ -106,5 +112,10 @@ def _is_present() -> bool:
 @cache
 def _outruns_mkl() -> bool:
     """MKL leaves AMD's AVX-512 unused."""
+    return _is_on_amd() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+@cache
+def _is_on_amd() -> bool:
     maker = info.read_text() if (info := Path("/proc/cpuinfo")).exists() else platform.processor()
-    return _is_present() and torch.backends.cpu.get_cpu_capability() == "AVX512" and "AuthenticAMD" in maker
+    return _is_present() and "AuthenticAMD" in maker

@@ -1,31 +1,62 @@
-"""Sequence parallel: each rank takes a run of a packed row, and attention gathers the keys and values.
+"""Sequence parallel, as in DeepSpeed-Ulysses: each rank takes a part of a packed row.
 
-Gathering, rather than trading tokens for heads, suits any number of heads, and splits the mask as well.
+For attention, the ranks trade their tokens for heads. Each then has the whole row, and needs no other kernel or mask.
 """
 
-from functools import partial
+import math
+from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Partial, Shard
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from torch.nn.functional import pad
 
-from lit_rlhf.errors import UsageError
-
-_NAME = "sdpa_over_ranks"
+from lit_rlhf.models.segments import Scoring, Segments
 
 
-def check_sequence_parallel(backbone: PreTrainedModel) -> None:
-    if not backbone.is_backend_compatible() or backbone.config._attn_implementation != "sdpa":
-        raise UsageError(f"sequence_parallel_size must be 1 for {backbone.config.model_type}, which lacks SDPA.")
+def attend_over_ranks(
+    attention: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor, segments: Segments, scoring: Scoring
+) -> Tensor:
+    """[1, heads, L / ranks, size] -> [1, L / ranks, heads, size]"""
+    group, key_heads = segments.group, key.shape[1]
+    ranks, sharing = dist.get_world_size(group), query.shape[1] // key_heads
+    # Key-value heads are repeated until the ranks divide them. Blank query heads even out those that share one.
+    copies = ranks // math.gcd(ranks, key_heads)
+    blanks = -sharing % copies
+
+    def with_blanks(heads: Tensor) -> Tensor:
+        return pad(heads.reshape(key_heads, sharing, -1), (0, 0, 0, blanks)).view(-1, *heads.shape[1:])
+
+    def whole_row(heads: Tensor) -> Tensor:
+        """[heads, L / ranks, size] -> [1, heads / ranks, L, size]"""
+        by_rank = heads.unflatten(0, (ranks, -1)).transpose(1, 2)
+        return _Exchange.apply(by_rank, group).flatten(0, 1).transpose(0, 1)[None]
+
+    query, key, value = (part.squeeze(0) for part in (query, key, value))
+    query = with_blanks(query) if blanks else query
+    key, value = (part.repeat_interleave(copies, dim=0) if copies > 1 else part for part in (key, value))
+    if scoring.sinks is not None:
+        scoring = scoring._replace(sinks=with_blanks(scoring.sinks).chunk(ranks)[dist.get_rank(group)])
+
+    output = attention(whole_row(query), whole_row(key), whole_row(value), segments, scoring)
+    output = _Exchange.apply(output.squeeze(0).unflatten(0, (ranks, -1)), group).transpose(0, 1).flatten(1, 2)
+    return output.unflatten(1, (key_heads, -1))[:, :, :sharing].flatten(1, 2).contiguous()[None]
 
 
-def attend_over_ranks(backbone: PreTrainedModel, mesh: DeviceMesh) -> None:
-    AttentionInterface.register(_NAME, partial(_attend, mesh))
-    AttentionMaskInterface.register(_NAME, AttentionMaskInterface()["sdpa"])
-    backbone.set_attn_implementation(_NAME)
+class _Exchange(torch.autograd.Function):
+    """Sends each rank its entry along the first dimension. Done twice, it changes nothing."""
+
+    @staticmethod
+    def forward(ctx: Any, by_rank: Tensor, group: dist.ProcessGroup) -> Tensor:
+        ctx.group, received = group, by_rank.new_empty(by_rank.shape)
+        dist.all_to_all_single(received, by_rank.contiguous(), group=group)
+        return received
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return _Exchange.apply(grad, ctx.group), None
 
 
 def assemble(flat: Tensor, own: Tensor, count: int, mesh: DeviceMesh) -> Tensor:
@@ -34,16 +65,3 @@ def assemble(flat: Tensor, own: Tensor, count: int, mesh: DeviceMesh) -> Tensor:
     total = spread.detach().clone()
     dist.all_reduce(total, group=mesh.get_group())
     return total.index_copy(0, own, flat)
-
-
-def _attend(
-    mesh: DeviceMesh, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
-) -> Any:
-    if attention_mask is not None and attention_mask.shape[-1] > key.shape[2]:  # not so for padded rows
-        key, value = (_gather(part, mesh) for part in (key, value))
-    return AttentionInterface()["sdpa"](module, query, key, value, attention_mask, **options)
-
-
-def _gather(part: Tensor, mesh: DeviceMesh) -> Tensor:
-    """[1, heads, L / ranks, size] -> [1, heads, L, size]"""
-    return DTensor.from_local(part, mesh, [Shard(2)]).full_tensor(grad_placements=[Partial()])

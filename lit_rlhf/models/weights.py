@@ -3,7 +3,7 @@
 import re
 from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
 
@@ -12,8 +12,8 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
-from lit_rlhf.host import NamedWeights, Weights
-from lit_rlhf.models.lora import adapted_layers, weight_change
+from lit_rlhf.host import Adapter, LoraFactors, NamedWeights, Weights
+from lit_rlhf.models.lora import adapted_layers, adapter_rank, factors, weight_change
 from lit_rlhf.parallel import ranks
 from lit_rlhf.parallel.fsdp import distinct_state, whole
 
@@ -23,6 +23,7 @@ _LAYER = re.compile(r".*?\.\d+\.")
 @dataclass(frozen=True)
 class ModelWeights:
     model: PreTrainedModel
+    merges: bool = True
 
     def live(self) -> NamedWeights:
         for name, gather in self._entries():
@@ -30,17 +31,36 @@ class ModelWeights:
 
     def saved(self) -> NamedWeights:
         # transformers renames and fuses some weights as it loads them, such as a layer's experts.
-        for _, layer in groupby(self._entries(), key=lambda entry: _layer_of(entry[0])):
+        for _, layer in groupby(self._entries(), key=lambda entry: layer_of(entry[0])):
             yield from revert_weight_conversion(self.model, {name: gather() for name, gather in layer}).items()
 
+    def adapter(self) -> Adapter | None:
+        if not (layers := adapted_layers(self.model)):
+            return None
+        # A weight that is only renamed comes back as the same object.
+        blanks = {_plain(name): torch.empty(t.shape, device="meta") for name, t in self._base_state().items()}
+        saved = revert_weight_conversion(self.model, dict(blanks))
+        name_of = {id(blank): name.removesuffix(".weight") for name, blank in saved.items()}
+        names = {layer: name_of.get(id(blanks.get(f"{layer}.weight"))) for layer in layers}
+        return Adapter(max(map(adapter_rank, layers.values())), names)
+
+    def base(self) -> "ModelWeights":
+        return replace(self, merges=False)
+
+    def lora_factors(self) -> LoraFactors:
+        return {name: factors(layer) for name, layer in adapted_layers(self.model).items()}
+
+    def _base_state(self) -> dict[str, Tensor]:
+        return {name: tensor for name, tensor in distinct_state(self.model).items() if ".lora_" not in name}
+
     def _entries(self) -> Iterator[tuple[str, Callable[[], Tensor]]]:
-        adapted = {f"{name}.base_layer.weight": layer for name, layer in adapted_layers(self.model).items()}
-        state = {name: tensor for name, tensor in distinct_state(self.model).items() if ".lora_" not in name}
+        layers = adapted_layers(self.model) if self.merges else {}
+        adapted, state = {f"{name}.base_layer.weight": layer for name, layer in layers.items()}, self._base_state()
 
         def gather(name: str) -> Tensor:
             return whole(state[name]) + weight_change(adapted[name]) if name in adapted else whole(state[name])
 
-        return ((name.replace(".base_layer.", "."), partial(gather, name)) for name in state)
+        return ((_plain(name), partial(gather, name)) for name in state)
 
 
 def cast(weights: Weights, dtype: torch.dtype) -> NamedWeights:
@@ -61,6 +81,10 @@ def read_on_rank_zero(stream: NamedWeights, read: Callable[[NamedWeights], None]
     ranks.gather(take_part)
 
 
-def _layer_of(name: str) -> str:
+def _plain(name: str) -> str:
+    return name.replace(".base_layer.", ".")
+
+
+def layer_of(name: str) -> str:
     match = _LAYER.match(name)
     return match[0] if match else name

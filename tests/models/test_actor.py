@@ -16,7 +16,7 @@ from tests.tiny import ARCHITECTURES, EOS, ODD_ARCHITECTURES, build_model, varie
 # The stop token, which is also the pad token, stands inside a prompt too.
 LONG, SHORT = (5, EOS, 7, 8, 9, 3), (4,)
 BATCH = Sequences((LONG, LONG, LONG, SHORT), ((5, 6, EOS), (EOS,), (9, 8, 7, 6, 5), (3, 4)), width=5)
-PADDED = {"mistral": "attention window", "deepseek_v32": "_attention layers"}
+PADDED = {"deepseek_v32": "_attention layers"}
 PADDED |= dict.fromkeys(["bloom", "mamba", "lfm2", "jamba", "qwen3_next", "recurrent_gemma"], "cannot be packed")
 
 
@@ -45,7 +45,7 @@ def test_logprobs_and_gradients_match_an_unpadded_pass(tiny, architecture, masks
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         actor = Actor(ModelSource(tiny(architecture)), chunk_tokens=4).train()
-        if masks:  # as a short row on a GPU
+        if masks:  # as for a model that does not hand segments to its attention
             actor.packing = replace(actor.packing, takes_segments=False)
         logprobs = actor(BATCH, 0.7).logprobs
     (logprobs * mix).sum().backward()

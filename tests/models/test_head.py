@@ -78,6 +78,19 @@ def test_a_head_without_a_bias_adds_up_its_gradient_over_micro_batches():
     torch.testing.assert_close(weight.grad, expected)
 
 
+def test_bf16_gradients_stay_exact_over_many_chunks():
+    torch.manual_seed(0)
+    states, targets = torch.randn(1024, 8).bfloat16(), torch.randint(16, (1024,))
+    head = [torch.nn.Parameter(torch.randn(shape).bfloat16()) for shape in ((16, 8), (16,))]
+    exact = [part.detach().float().requires_grad_() for part in head]
+
+    token_stats(LazyLogits(states, *head), targets, 2).logprobs.sum().backward()
+    token_stats(LazyLogits(states.float(), *exact), targets, 1024).logprobs.sum().backward()
+
+    for ours, theirs in zip(head, exact, strict=True):
+        assert (ours.grad - theirs.grad).norm() < 0.004 * theirs.grad.norm()
+
+
 def test_half_precision_factors_give_fp32_logits():
     logits = LazyLogits(torch.ones(1, 2), torch.ones(3, 2)).to(torch.bfloat16)
     assert (logits.states.dtype, logits.weight.dtype, logits[:].dtype) == (

@@ -87,6 +87,7 @@ def test_adapters_are_not_merged_into_other_weights(fit, tmp_path, capsys):
 
 
 @pytest.mark.parametrize("architecture", ["phimoe", "qwen3_moe"])
-def test_routers_get_no_adapter(tiny, architecture):
-    actor = Actor(ModelSource(tiny(architecture)), lora=Lora(2, 4.0))
+def test_routers_get_no_adapter_and_frozen_experts_are_named(tiny, architecture):
+    with pytest.warns(UserWarning, match=f"LoRA leaves the experts of {architecture} frozen"):
+        actor = Actor(ModelSource(tiny(architecture)), lora=Lora(2, 4.0))
     assert {name.rpartition(".")[2] for name in adapted_layers(actor)} == {"q_proj", "k_proj", "v_proj", "o_proj"}

@@ -11,10 +11,10 @@ from lit_rlhf.models.critic import Critic
 from lit_rlhf.models.loading import load_model
 from lit_rlhf.models.matmul import exact_products
 from lit_rlhf.models.packing import agree
+from lit_rlhf.models.sizing import PassSizes
 from lit_rlhf.parallel.grid import ONE_PROCESS, Grid
 from lit_rlhf.rollout import Prompt, Rollout, Sample, Scores
-from lit_rlhf.training.batching import Batching
-from lit_rlhf.training.passes import Passes
+from lit_rlhf.training.runner import Runner
 from tests.models.test_actor import BATCH, one_by_one
 from tests.tiny import build_model
 
@@ -34,7 +34,10 @@ def in_micro_batches(actor):
     """The log-probs of BATCH, with room for all of it in one pass."""
     samples = [Sample(Prompt("", ids=p), "", r) for p, r in zip(BATCH.prompts, BATCH.responses, strict=True)]
     rollout = Rollout.collate(samples, [[0.0] * len(r) for r in BATCH.responses], [Scores(0)] * 4, 1)
-    return Passes(rollout, Batching(1, 1, None, 1000), ONE_PROCESS, torch.Tensor.backward, None).stats(actor).logprobs
+    logprobs, *_ = Runner([actor], ONE_PROCESS, PassSizes(1000, actor.chunk_tokens), torch.Tensor.backward).forward(
+        actor, rollout.batch, actor
+    )
+    return rollout.batch.whole(logprobs)
 
 
 HEADS = {

@@ -1,13 +1,26 @@
-"""All that the DataModule knows of the module it samples for."""
+"""All that a DataModule knows of its module."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Protocol, runtime_checkable
+from os import PathLike
+from pathlib import Path
+from typing import Any, ClassVar, Protocol, runtime_checkable
 
-from torch import Tensor
+from torch import Tensor, nn
 
+TEACHER = "teacher"  # the part of the score, in a run that has a teacher and no rewards
+PolicyArgument = str | PathLike[str] | nn.Module
 NamedWeights = Iterator[tuple[str, Tensor]]
+LoraFactors = Mapping[str, tuple[Tensor, Tensor]]  # by layer: A, and B times the scale
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """The shape of a policy's LoRA adapter."""
+
+    rank: int
+    saved_names: Mapping[str, str | None]  # its layers' names in checkpoint files; None if they are rearranged there
 
 
 class Weights(Protocol):
@@ -19,6 +32,15 @@ class Weights(Protocol):
     def saved(self) -> NamedWeights:
         """As its checkpoint files hold them, which is what vLLM reads."""
 
+    def adapter(self) -> Adapter | None:
+        """The LoRA adapter that is merged into both, if any. This gathers nothing."""
+
+    def base(self) -> "Weights":
+        """The same without the adapter."""
+
+    def lora_factors(self) -> LoraFactors:
+        """The adapter's own matrices, all at once."""
+
 
 @dataclass(frozen=True)
 class ModelSource:
@@ -26,6 +48,11 @@ class ModelSource:
 
     name: str
     trust_remote_code: bool = False
+
+    @property
+    def lasting_name(self) -> str:
+        """One that holds in any working folder."""
+        return str(Path(self.name).absolute()) if Path(self.name).is_dir() else self.name
 
 
 @dataclass(frozen=True)
@@ -45,5 +72,31 @@ class PolicyHost(Protocol):
 
     def policy_weights(self) -> Weights: ...
 
-    def offloaded(self) -> AbstractContextManager[None]:
-        """Leave the device to the engine for a while."""
+    def offloaded(self, keep_policy: bool = False) -> AbstractContextManager[None]:
+        """Leave the device to the engine for a while. With `keep_policy`, the policy's weights can still be read."""
+
+
+@runtime_checkable
+class Student(Protocol):
+    """A `PolicyHost` that may have a teacher."""
+
+    teacher_source: ModelSource | None
+
+    def learn_from_teacher_alone(self) -> None:
+        """There are no rewards, so the module is to fill in the scores."""
+
+
+@dataclass(frozen=True)
+class TextFormat:
+    """How the training rows were written, which the result must know."""
+
+    tokenizer: Any
+    end_of_turn: int | None  # the token that closes the assistant's turns; None if no row was a chat
+
+
+@runtime_checkable
+class SupervisedHost(Protocol):
+    task: ClassVar[str]
+    policy_source: ModelSource
+
+    def take_text_format(self, text_format: TextFormat) -> None: ...

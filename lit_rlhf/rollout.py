@@ -1,16 +1,22 @@
-"""What travels from the DataModule to the module. B counts responses; T is the longest one's length."""
+"""What travels from the DataModule to the module. B counts all responses, and N this rank's tokens."""
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import chain
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
+from lit_rlhf.batch import Batch
+from lit_rlhf.batch import TokenIds as TokenIds
+from lit_rlhf.errors import UsageError
+from lit_rlhf.parallel import ranks
 from lit_rlhf.truncation import Truncation
 
-TokenIds = tuple[int, ...]
+EXAMPLES = 32
 Messages = list[dict[str, Any]]
 
 
@@ -36,11 +42,28 @@ class Sample:
     # Only from a rollout function: for each token, whether the policy wrote it, and how often it was asked to.
     from_policy: tuple[bool, ...] | None = None
     turns: int = 1
+    # Where the template opened the reasoning, or the model marks it otherwise: the response as if it had used these.
+    with_think_tags: str | None = None
 
     @property
     def own_tokens(self) -> tuple[bool, ...]:
         """True on each token that the policy wrote, and False on a tool's."""
         return (True,) * len(self.response_ids) if self.from_policy is None else self.from_policy
+
+
+class Outline(NamedTuple):
+    """What every rank knows of a response. Its text and its tokens are on one."""
+
+    holder: int
+    length: int
+    policy_tokens: int  # of those, the ones that no tool added
+    truncated: bool
+    turns: int | None  # None without a rollout function
+
+    @classmethod
+    def of(cls, sample: Sample, holder: int) -> Self:
+        turns = None if sample.from_policy is None else sample.turns
+        return cls(holder, len(sample.response_ids), sample.own_tokens.count(True), sample.truncated, turns)
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +73,9 @@ class Scores:
     total: float
     parts: Mapping[str, float] = field(default_factory=dict)
     counts: Mapping[str, float] = field(default_factory=dict)  # such as gsm8k_unparsed: 1; logged as a batch's sums
+    task: float | None = None  # the total without its penalties and bonuses, where it has any
+    is_unanswered: bool = False  # whether the graders found no answer in it
+    extras: Mapping[str, float] = field(default_factory=dict)  # other numbers that the rewards gave, such as mine_acc
 
 
 @dataclass(frozen=True)
@@ -67,15 +93,20 @@ class Origin:
 
 @dataclass(frozen=True)
 class Rollout:
-    """One iteration's scored responses. Every rank holds all of them, in the same order."""
+    """One iteration's scored responses. Every rank has the numbers of all, and the text and tokens of some."""
 
-    samples: tuple[Sample, ...]  # [B]
+    prompts: tuple[Prompt, ...]  # [B]
+    outlines: tuple[Outline, ...]  # [B]
     group: Tensor  # [B] which of the iteration's prompts each answers; a group's rows are adjacent
-    loss_mask: Tensor  # [B, T] True on the tokens that the policy wrote, and not on a tool's or on padding
-    engine_logprobs: Tensor  # [B, T] under the distribution drawn from: tempered, truncated and renormalised
+    own_samples: tuple[Sample, ...]  # this rank's, in the order of `batch.own_rows`
+    examples: Mapping[int, Sample]  # a few evenly spaced rows, which every rank has
+    batch: Batch
+    own_logprobs: Tensor  # [N] in the engine, under the distribution drawn from: tempered, truncated and renormalised
     scores: Tensor  # [B] as the rewards gave them; NaN where missing
     parts: Mapping[str, Tensor] = field(default_factory=dict)  # [B] for each reward, unweighted
     counts: Mapping[str, float] = field(default_factory=dict)  # the sums of its scores' counts
+    task_scores: Tensor | None = None  # [B] without penalties and bonuses, where the rewards have any
+    unanswered: int = 0  # responses in which the graders found no answer
     greedy_scores: Tensor | None = None  # [B] the score of the same prompt's greedy response
     shaped_scores: Tensor | None = None  # [B] clipped and normalised; NaN where missing or masked
     rounds: tuple["Rollout", ...] = ()  # where flat groups are replaced: all that was sampled to choose these from
@@ -86,6 +117,7 @@ class Rollout:
     origin: Origin = field(default_factory=Origin)
     seed: int = 0  # for what else the iteration draws, such as its mini-batches
     seconds: Mapping[str, float] = field(default_factory=dict)  # spent on each phase of making it
+    extras: Mapping[str, list[float]] = field(default_factory=dict)  # of those responses that have each
 
     @classmethod
     def collate(
@@ -94,26 +126,72 @@ class Rollout:
         logprobs: Sequence[Sequence[float]],
         scores: Sequence[Scores],
         samples_per_prompt: int,
-        **extras: Any,
+        outlines: Sequence[tuple[Prompt, Outline]] | None = None,
+        **fields: Any,
     ) -> Self:
-        """Pad lists with one entry for each response into a batch."""
-        # From lengths, never from the pad id, which is often the stop token's too.
-        lengths = torch.tensor([len(sample.response_ids) for sample in samples])
-        mask = torch.arange(int(lengths.max())) < lengths[:, None]
-        flat_logprobs = torch.tensor([logprob for response in logprobs for logprob in response])
+        """Every rank passes all `scores` and `outlines`, and its own responses; or, without `outlines`, all."""
+        if outlines is None:
+            holders = ranks.join(lambda: [ranks.rank()] * len(ranks.own_share(samples)))
+            outlines = [(each.prompt, Outline.of(each, holder)) for each, holder in zip(samples, holders, strict=True)]
+            samples, logprobs = ranks.own_share(samples), ranks.own_share(logprobs)
+        batch = Batch(
+            [prompt.ids for prompt, _ in outlines],
+            [outline.length for _, outline in outlines],
+            [outline.holder for _, outline in outlines],
+            _end_to_end([sample.response_ids for sample in samples], torch.long),
+            _end_to_end([sample.own_tokens for sample in samples], torch.bool),
+        )
+        shown = {at * len(batch) // EXAMPLES for at in range(EXAMPLES)}
+        examples = ranks.join(lambda: [pair for pair in zip(batch.own_rows, samples, strict=True) if pair[0] in shown])
+        tasks = [score.task for score in scores if score.task is not None]
+        given: dict[str, list[float]] = {}
+        for name, value in (pair for score in scores for pair in score.extras.items() if math.isfinite(pair[1])):
+            given.setdefault(name, []).append(value)
         return cls(
-            samples=tuple(samples),
-            group=torch.arange(len(samples)) // samples_per_prompt,
-            loss_mask=mask.masked_scatter(mask, torch.tensor([own for sample in samples for own in sample.own_tokens])),
-            engine_logprobs=torch.zeros(mask.shape).masked_scatter(mask, flat_logprobs),
+            prompts=tuple(prompt for prompt, _ in outlines),
+            outlines=tuple(outline for _, outline in outlines),
+            group=torch.arange(len(batch)) // samples_per_prompt,
+            own_samples=tuple(samples),
+            examples=dict(sorted(examples)),
+            batch=batch,
+            own_logprobs=_end_to_end(logprobs, torch.float32),
             scores=torch.tensor([score.total for score in scores], dtype=torch.float64),
             parts={
                 name: torch.tensor([score.parts[name] for score in scores], dtype=torch.float64)
                 for name in scores[0].parts
             },
             counts={name: sum(score.counts[name] for score in scores) for name in scores[0].counts},
-            **extras,
+            task_scores=torch.tensor(tasks, dtype=torch.float64) if tasks else None,
+            unanswered=sum(score.is_unanswered for score in scores),
+            extras=given,
+            **fields,
         )
+
+    @property
+    def samples(self) -> tuple[Sample, ...]:
+        """All of them, which only a lone process has. [B]"""
+        self._require_whole("samples", "own_samples")
+        return self.own_samples
+
+    @property
+    def loss_mask(self) -> Tensor:
+        """Likewise, and padded. [B, T]"""
+        self._require_whole("loss_mask", "batch.loss_mask")
+        return self.batch.whole(self.batch.loss_mask)
+
+    @property
+    def engine_logprobs(self) -> Tensor:
+        """Likewise. [B, T]"""
+        self._require_whole("engine_logprobs", "own_logprobs")
+        return self.batch.whole(self.own_logprobs)
+
+    @staticmethod
+    def _require_whole(name: str, own: str) -> None:
+        if ranks.world_size() > 1:
+            raise UsageError(
+                f"No rank holds all of rollout.{name}. rollout.{own} is this rank's part, of the rows in "
+                "rollout.batch.own_rows, and rollout.examples has a few responses from all ranks."
+            )
 
     @property
     def group_count(self) -> int:
@@ -132,11 +210,44 @@ class Rollout:
                 levels[group].add(score)
         return [len(found) <= 1 for found in levels]
 
+    @property
+    def learning_tokens(self) -> Tensor:
+        """How many tokens of each response are learnt from: none, if it is masked or has no score. [B]"""
+        scored = self.training_scores.isfinite()
+        if self.greedy_scores is not None:
+            scored &= self.greedy_scores.isfinite()
+        return self.policy_tokens * scored
+
+    @property
+    def sampled_tokens(self) -> int:
+        """On all ranks and in all rounds."""
+        return sum(int(sampled.policy_tokens.sum()) for sampled in self.rounds or [self])
+
+    @cached_property
+    def policy_tokens(self) -> Tensor:
+        return torch.tensor([outline.policy_tokens for outline in self.outlines])
+
     def __len__(self) -> int:
-        return len(self.samples)
+        return len(self.outlines)
 
     def to(self, device: torch.device, non_blocking: bool = False) -> Self:
-        """Lightning calls this to move a batch."""
-        tensors = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
-        moved: dict[str, Any] = {name: tensor.to(device, non_blocking=non_blocking) for name, tensor in tensors.items()}
-        return replace(self, **moved)
+        """Lightning calls this. Tokens go to the device later, a micro-batch at a time."""
+        return self
+
+
+def response_rows(rollout: Rollout, samples: Mapping[int, Sample], step: int) -> list[dict[str, Any]]:
+    columns = {name: values.tolist() for name, values in {"score": rollout.scores, **rollout.parts}.items()}
+    return [
+        {
+            "step": step,
+            "prompt": sample.prompt.content,
+            "response": sample.response,
+            "truncated": sample.truncated,
+        }
+        | {name: values[row] if math.isfinite(values[row]) else None for name, values in columns.items()}
+        for row, sample in samples.items()
+    ]
+
+
+def _end_to_end(rows: Sequence[Sequence[float]], dtype: torch.dtype) -> Tensor:
+    return torch.tensor(list(chain.from_iterable(rows)), dtype=dtype)

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+_ROWS_AT_ONCE = 128  # ranking takes many times their memory
+
 
 @dataclass(frozen=True)
 class Truncation:
@@ -26,4 +28,5 @@ class Truncation:
 
     def log_kept_mass(self, probs: Tensor, drawn: Tensor) -> Tensor:
         """What renormalising takes off a log-prob. The drawn token was kept, whatever rounding says here. [N]"""
-        return self(probs).scatter(-1, drawn[:, None], probs.gather(-1, drawn[:, None])).sum(-1).log()
+        pieces = zip(probs.split(_ROWS_AT_ONCE), drawn[:, None].split(_ROWS_AT_ONCE), strict=True)
+        return torch.cat([self(rows).scatter(-1, at, rows.gather(-1, at)).sum(-1) for rows, at in pieces]).log()

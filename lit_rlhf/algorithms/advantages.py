@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from lit_rlhf.algorithms.masked import masked, whiten
 
@@ -43,12 +44,13 @@ def score_on_last_token(scores: Tensor, mask: Tensor) -> Tensor:
 
 def lambda_returns(rewards: Tensor, values: Tensor, mask: Tensor, gamma: float, lam: float) -> Tensor:
     """TD(λ) returns. Masked tokens are stepped over, not treated as ends. All [B, T]"""
-    returns = torch.zeros_like(rewards)
-    ahead = torch.zeros_like(rewards[:, 0])
-    for t in reversed(range(rewards.shape[1])):
-        returns[:, t] = rewards[:, t] + gamma * ahead
-        ahead = torch.where(mask[:, t], lam * returns[:, t] + (1 - lam) * values[:, t], ahead)
-    return masked(returns, mask)
+    # What lies ahead of t is gain[t] + decay[t] × what lies ahead of t + 1. Each round doubles the reach of both.
+    gain = masked(lam * rewards + (1 - lam) * values, mask)
+    decay, reach = torch.ones_like(gain).masked_fill(mask, gamma * lam), 1
+    while reach < gain.shape[1]:
+        gain, decay = gain + decay * _from_ahead(gain, reach), decay * _from_ahead(decay, reach)
+        reach *= 2
+    return masked(rewards + gamma * _from_ahead(gain, 1), mask)
 
 
 def critic_targets(episodes: Episodes) -> Tensor:
@@ -94,6 +96,15 @@ ADVANTAGES: dict[str, Callable[[Episodes], Tensor]] = {
     estimator.__name__: estimator
     for estimator in (gae, grpo, dr_grpo, rloo, reinforce_pp, reinforce_pp_baseline, remax)
 }
+# What each needs of other responses, so that it can run where the tokens lie.
+BY_RESPONSE = (grpo, dr_grpo, rloo, reinforce_pp_baseline)  # their total rewards
+BY_TOKEN = (gae, reinforce_pp, remax)  # nothing
+WHITENED = (gae, reinforce_pp, reinforce_pp_baseline)  # and, at the end, the mean and variance of the advantages
+
+
+def _from_ahead(values: Tensor, steps: int) -> Tensor:
+    """At t, the value at t + steps, or 0 past the end."""
+    return pad(values, (0, steps))[:, steps:]
 
 
 def _rewards_to_go(episodes: Episodes, gamma: float) -> Tensor:

@@ -23,6 +23,7 @@ class Tokens:
     mask: Tensor
     entropy: Tensor | None = None  # carries the gradient
     ref_logprobs: Tensor | None = None
+    anchor_logprobs: Tensor | None = None  # under earlier weights, while a callback holds the policy to them
 
 
 @dataclass(frozen=True)

@@ -64,6 +64,7 @@ class Objective:
         *,
         entropy: Tensor | None = None,
         ref_logprobs: Tensor | None = None,
+        anchor_logprobs: Tensor | None = None,
         kl_penalty: Tensor | None = None,
         share: Share | None = None,
     ) -> Loss:
@@ -76,6 +77,7 @@ class Objective:
             mask: The tokens that count; by default all.
             entropy: With its gradient. Only an entropy term needs it.
             ref_logprobs: Of the same tokens under the reference. Only `Leash` needs them.
+            anchor_logprobs: Likewise, under the earlier weights that `Leash` holds the policy to.
             kl_penalty: Coefficient × KL, where the KL is charged in the loss.
             share: For a micro-batch, its part of the whole mini-batch: `objective.share(mask)[rows]`.
         """
@@ -85,8 +87,8 @@ class Objective:
         def clean(values: Tensor) -> Tensor:
             return masked(values.reshape(shape), real)
 
-        entropy, ref_logprobs = (None if values is None else clean(values) for values in (entropy, ref_logprobs))
-        tokens = Tokens(clean(logprobs), clean(old_logprobs), clean(advantages), real, entropy, ref_logprobs)
+        optional = (None if values is None else clean(values) for values in (entropy, ref_logprobs, anchor_logprobs))
+        tokens = Tokens(clean(logprobs), clean(old_logprobs), clean(advantages), real, *optional)
         share = share or self.share(real, dtype=torch.promote_types(logprobs.dtype, torch.float32))
 
         policy = self._policy_loss(tokens)

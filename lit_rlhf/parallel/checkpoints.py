@@ -1,22 +1,31 @@
 """The checkpoint: a folder with the tensors in torch's distributed format, and all else in `trainer.pt`."""
 
 import io
+import logging
 import pickle
 import shutil
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from lightning.pytorch.strategies import Strategy
 from torch import Tensor
+from torch.distributed import ProcessGroup
+from torch.distributed.checkpoint import FileSystemWriter
 from torch.optim import Optimizer
 
-from lit_rlhf.errors import UsageError, first_line
+from lit_rlhf.errors import UsageError, first_line, warn
+from lit_rlhf.parallel import ranks
+from lit_rlhf.parallel.background import Write, has_room_to_copy, start_write, wait_for_writes
 from lit_rlhf.parallel.fsdp import changing_state
-from lit_rlhf.parallel.storage import load_tensors, save_tensors, whole_folder, write_on_rank_zero
+from lit_rlhf.parallel.optimizer_state import group_settings, load_state, named_state
+from lit_rlhf.parallel.storage import Draft, explained, load_tensors, write_tensors
 from lit_rlhf.parallel.untrusted import INDEX_FILE, TensorReader, require_intact
+
+log = logging.getLogger("lit_rlhf")
 
 FORMAT_VERSION = 1
 STATE_FILE = "trainer.pt"
@@ -69,8 +78,47 @@ def _way_back(damaged: Path) -> str:
     return f" Move {damaged.name} away, and --ckpt_path last resumes from {max(older).name}." if older else ""
 
 
+@dataclass(frozen=True)
+class InBackground:
+    """As `storage_options`, lets a save return once the tensors are on the host, if that has the room."""
+
+    then: Callable[[], None]  # runs on rank 0 as soon as the checkpoint is whole, and must make no collective
+
+
+class _CheckpointWriter(FileSystemWriter):
+    """torch calls `write_data` on every rank and then `finish` on rank 0, and raises a failure in either on all."""
+
+    def __init__(self, draft: Draft, state: dict[str, Any], snapshots: Iterable[Write]) -> None:
+        super().__init__(draft.path)
+        self.draft, self.state, self.snapshots = draft, state, snapshots
+        self.then: Callable[[], None] = lambda: None
+
+    def write(self, tensors: Mapping[str, Tensor], group: ProcessGroup | None = None) -> None:
+        with self.draft.removed_on_failure():
+            write_tensors(tensors, self, group)
+
+    def write_data(self, *args: Any, **kwargs: Any) -> Any:
+        written = super().write_data(*args, **kwargs)
+        for snapshot in self.snapshots:
+            snapshot.result()
+        return written
+
+    def finish(self, *args: Any, **kwargs: Any) -> None:
+        super().finish(*args, **kwargs)
+        with explained(f"Cannot write {self.draft.folder}"):
+            state = self.state | {"index_checksum": _index_checksum(self.draft.path)}
+            # Straight to a full disk, torch would raise an error that does not say so.
+            (self.draft.path / STATE_FILE).write_bytes(_serialized(state).getbuffer())
+            self.draft.commit()
+            self.then()
+
+
 class FolderCheckpoints(Strategy):
     """Gives a strategy this format, so that a run can resume under another."""
+
+    _writing_group: ProcessGroup | None = None  # of all ranks, for the writing threads alone
+    _saving: Write | None = None  # until all ranks know that it is whole
+    _snapshots: tuple[Write, ...] = ()  # that the next checkpoint names
 
     @property
     def lightning_restore_optimizer(self) -> bool:
@@ -83,22 +131,58 @@ class FolderCheckpoints(Strategy):
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Tensor]:
         """The moments, by parameter name. Rates and decays come from the config, so a new one takes effect."""
         assert self.lightning_module is not None
-        return {
-            f"optimizer.{name}.{key}": value
-            for name, parameter in self.lightning_module.named_parameters()
-            for key, value in optimizer.state.get(parameter, {}).items()
-        }
+        return named_state(self.lightning_module, optimizer)
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None) -> None:
+        self.finish_saving()
         tensors = checkpoint.pop("state_dict")
-        for moments in checkpoint.pop("optimizer_states", []):
-            tensors |= moments
-        state, folder = checkpoint | {"format_version": FORMAT_VERSION}, Path(self.broadcast(filepath))
-        with whole_folder(folder) as draft:
-            save_tensors(tensors, draft)
-            write_on_rank_zero(lambda: _write_state(state, draft), folder)
+        moments = {name: value for each in checkpoint.pop("optimizer_states", []) for name, value in each.items()}
+        tensors |= {name: value for name, value in moments.items() if isinstance(value, Tensor)}
+        checkpoint["optimizer_numbers"] = {name: value for name, value in moments.items() if name not in tensors}
+        checkpoint["scheduled_groups"] = [
+            group_settings(each.scheduler.optimizer) for each in self.lr_scheduler_configs
+        ]
+        state = _frozen(checkpoint | {"format_version": FORMAT_VERSION}) if self.is_global_zero else {}
+        draft, snapshots, self._snapshots = Draft(Path(self.broadcast(filepath))), self._snapshots, ()
+        writer = _CheckpointWriter(draft, state, snapshots)
+        if isinstance(storage_options, InBackground):
+            writer.then = storage_options.then
+            assert self.lightning_module is not None
+            if has_room_to_copy(tensors.values(), self.lightning_module.trainer.num_devices):
+                self._start_saving(tensors, writer)
+                return
+        torch.cuda.empty_cache()  # NCCL makes new buffers for the first gather, outside torch's allocator
+        draft.begin()
+        writer.write(tensors)
+
+    def _start_saving(self, tensors: Mapping[str, Tensor], writer: _CheckpointWriter) -> None:
+        copies = {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
+        writer.per_thread_copy_ahead = 0  # or the new thread would open a stream on the first GPU
+        writer.draft.begin()  # a collective, so no thread starts unless every rank has its copy
+        self._saving = start_write(lambda: writer.write(copies, self._writing_group), copies.values())
+
+    def save_after(self, writes: Iterable[Write]) -> None:
+        """The next checkpoint is whole only after these are. The last one is whole when this returns."""
+        self.finish_saving()
+        self._snapshots += tuple(writes)
+
+    def finish_saving(self, wait: bool = True) -> None:
+        """Raise on all ranks if the write in the background has failed. Every rank must call this."""
+        if self._saving is not None and (wait or all(ranks.gather(self._saving.done))):
+            ranks.gather(self._saving.result)
+            self._saving = None
+
+    def on_exception(self, exception: BaseException) -> None:
+        """The writing threads need nothing of the training threads, wherever an error has left those."""
+        saving, self._saving, self._snapshots = self._saving, None, ()
+        if saving is not None and not saving.done() and self.is_global_zero:
+            log.warning("Finishing the checkpoint that is being written.")
+        wait_for_writes()
+        if saving is not None and (failure := saving.exception()) and str(failure) not in str(exception):
+            warn(f"The last checkpoint was not saved: {first_line(failure)}")
 
     def load_checkpoint(self, checkpoint_path: str | Path, weights_only: bool | None = None) -> dict[str, Any]:
+        self.finish_saving()
         folder = Path(checkpoint_path)
         state = read_trainer_state(folder)
         try:
@@ -112,8 +196,12 @@ class FolderCheckpoints(Strategy):
         load_tensors(self.lightning_module_state_dict(), checkpoint["folder"])
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        assert self.lightning_module is not None
         for optimizer in self.optimizers:
-            load_tensors(self.optimizer_state(optimizer), checkpoint["folder"])
+            load_state(self.lightning_module, optimizer, checkpoint["folder"], checkpoint.get("optimizer_numbers", {}))
+        for config, saved in zip(self.lr_scheduler_configs, checkpoint.get("scheduled_groups", ()), strict=False):
+            for group, settings in zip(config.scheduler.optimizer.param_groups, saved, strict=False):
+                group.update(settings)
 
     def remove_checkpoint(self, filepath: str | Path) -> None:
         if self.is_global_zero:
@@ -122,7 +210,12 @@ class FolderCheckpoints(Strategy):
             shutil.rmtree(filepath, ignore_errors=True)
 
 
-def _write_state(state: dict[str, Any], folder: Path) -> None:
-    serialized = io.BytesIO()  # straight to a full disk, torch would raise an error that does not say so
-    torch.save(state | {"index_checksum": _index_checksum(folder)}, serialized)
-    (folder / STATE_FILE).write_bytes(serialized.getbuffer())
+def _frozen(state: dict[str, Any]) -> dict[str, Any]:
+    """A copy on the host that later iterations cannot change. `deepcopy` refuses some tensors that can be saved."""
+    return torch.load(_serialized(state), map_location="cpu", weights_only=False)
+
+
+def _serialized(state: dict[str, Any]) -> io.BytesIO:
+    torch.save(state, buffer := io.BytesIO())
+    buffer.seek(0)
+    return buffer

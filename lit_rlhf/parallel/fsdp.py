@@ -8,6 +8,8 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.nn.utils import get_total_norm
 
+from lit_rlhf.protocols import HasConstantWeights
+
 
 def whole(tensor: Tensor) -> Tensor:
     """The full tensor. Gathering a sharded one is a collective."""
@@ -32,7 +34,7 @@ def distinct_state(model: nn.Module) -> dict[str, Tensor]:
 
 def changing_state(model: nn.Module) -> dict[str, Tensor]:
     """What a checkpoint or a snapshot must hold: all but the names in the model's `constant_weights`."""
-    constant = getattr(model, "constant_weights", ())
+    constant = model.constant_weights if isinstance(model, HasConstantWeights) else ()
     return {name: tensor for name, tensor in distinct_state(model).items() if name not in constant}
 
 

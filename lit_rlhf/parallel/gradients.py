@@ -16,8 +16,8 @@ def gradients(optimizer: Optimizer) -> list[Tensor]:
     return [p.grad.values() if p.grad.is_sparse else p.grad for p in parameters]
 
 
-def gradient_norm(optimizer: Optimizer) -> Tensor:
-    return total_norm(gradients(optimizer))
+def gradient_norm(*optimizers: Optimizer) -> Tensor:
+    return total_norm(gradient for optimizer in optimizers for gradient in gradients(optimizer))
 
 
 def clip_gradients(optimizer: Optimizer, max_norm: float, norm: Tensor) -> None:

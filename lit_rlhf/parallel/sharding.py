@@ -1,9 +1,11 @@
 """Puts a loaded model on its devices: FSDP2, applied from outside, one block at a time."""
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
 import torch
+from lightning.fabric.utilities import suggested_max_num_workers
 from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor.parallel import ParallelStyle, parallelize_module
@@ -20,6 +22,8 @@ def place(root: nn.Module, grid: Grid, tensor_plan: Mapping[nn.Module, ParallelS
     if not grid.is_sharded:
         root.to(grid.device)
         return
+    if grid.cpu_offload:
+        _take_share_of_cores()
     remaining, options = dict(tensor_plan or {}), _fsdp_options(grid)
     for group in (*blocks(root), root):
         unstage(group.modules())
@@ -37,6 +41,12 @@ def _fsdp_options(grid: Grid) -> dict[str, Any]:
     if grid.cpu_offload:
         options["offload_policy"] = CPUOffloadPolicy(pin_memory=grid.device.type != "cpu")
     return options
+
+
+def _take_share_of_cores() -> None:
+    """For Adam on the host. torchrun leaves each rank one thread."""
+    if torch.get_num_threads() == 1 and "LOCAL_WORLD_SIZE" in os.environ:
+        torch.set_num_threads(suggested_max_num_workers(int(os.environ["LOCAL_WORLD_SIZE"])))
 
 
 def blocks(root: nn.Module) -> list[nn.Module]:

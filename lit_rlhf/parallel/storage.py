@@ -11,6 +11,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from safetensors import SafetensorError
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from lit_rlhf.errors import UsageError, first_line
 from lit_rlhf.parallel.ranks import on_rank_zero, rank, world_size
@@ -18,9 +19,14 @@ from lit_rlhf.parallel.untrusted import TensorReader
 
 
 def save_tensors(tensors: Mapping[str, Tensor], folder: Path) -> None:
-    torch.cuda.empty_cache()  # NCCL makes new buffers for the first gather, outside torch's allocator
-    with explained(f"Cannot write {folder}"):
-        dcp.save(dict(tensors), checkpoint_id=folder, no_dist=world_size() == 1)
+    write_tensors(tensors, dcp.FileSystemWriter(folder))
+
+
+def write_tensors(
+    tensors: Mapping[str, Tensor], writer: dcp.FileSystemWriter, group: ProcessGroup | None = None
+) -> None:
+    with explained(f"Cannot write {writer.path}"):
+        dcp.save(dict(tensors), storage_writer=writer, process_group=group, no_dist=world_size() == 1)
 
 
 def load_tensors(tensors: Mapping[str, Tensor], folder: Path) -> None:
@@ -41,33 +47,52 @@ def read_tensors(folder: Path, prefix: str) -> dict[str, Tensor]:
     return {name.removeprefix(prefix): tensor for name, tensor in tensors.items()}
 
 
+class Draft:
+    """A hidden folder that takes the name of `folder` when it is whole."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.path = folder.with_name(f".{folder.name}.partial")
+
+    def begin(self) -> None:
+        """Every rank must call this."""
+
+        def make_empty() -> None:
+            shutil.rmtree(self.path, ignore_errors=True)
+            self.path.mkdir(parents=True)
+
+        write_on_rank_zero(make_empty, self.folder)
+
+    def commit(self) -> None:
+        """For rank 0, once every rank has finished with it."""
+        replaced = self.folder.with_name(f".{self.folder.name}.old")
+        for path in (*self.path.iterdir(), self.path):
+            _flush(path)
+        if self.folder.exists():
+            shutil.rmtree(replaced, ignore_errors=True)
+            self.folder.rename(replaced)
+        self.path.rename(self.folder)
+        _flush(self.folder.parent)
+        shutil.rmtree(replaced, ignore_errors=True)
+
+    @contextmanager
+    def removed_on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except UsageError:
+            if rank() == 0:
+                shutil.rmtree(self.path, ignore_errors=True)  # the disk may be full of it
+            raise
+
+
 @contextmanager
 def whole_folder(folder: Path) -> Iterator[Path]:
     """Yield a draft folder that takes `folder`'s name only when every rank has finished with it."""
-    draft, replaced = (folder.with_name(f".{folder.name}.{state}") for state in ("partial", "old"))
-
-    def begin() -> None:
-        shutil.rmtree(draft, ignore_errors=True)
-        draft.mkdir(parents=True)
-
-    def commit() -> None:
-        for path in (*draft.iterdir(), draft):
-            _flush(path)
-        if folder.exists():
-            shutil.rmtree(replaced, ignore_errors=True)
-            folder.rename(replaced)
-        draft.rename(folder)
-        _flush(folder.parent)
-        shutil.rmtree(replaced, ignore_errors=True)
-
-    write_on_rank_zero(begin, folder)
-    try:
-        yield draft
-        write_on_rank_zero(commit, folder)
-    except UsageError:
-        if rank() == 0:
-            shutil.rmtree(draft, ignore_errors=True)  # the disk may be full of it
-        raise
+    draft = Draft(folder)
+    draft.begin()
+    with draft.removed_on_failure():
+        yield draft.path
+        write_on_rank_zero(draft.commit, folder)
 
 
 def write_on_rank_zero(write: Callable[[], object], path: Path) -> None:
@@ -82,13 +107,13 @@ def write_on_rank_zero(write: Callable[[], object], path: Path) -> None:
 
 @contextmanager
 def explained(problem: str) -> Iterator[None]:
+    # For good, since `catch_warnings` in a writing thread would undo the filters of the training thread.
+    warnings.filterwarnings("ignore", message="torch.distributed is disabled")
     try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", message="torch.distributed is disabled")
-            yield
+        yield
     except dcp.CheckpointException as error:
         cause, _ = next(iter(error.failures.values()))
-        if isinstance(cause, KeyboardInterrupt | SystemExit):
+        if isinstance(cause, KeyboardInterrupt | SystemExit | UsageError):
             raise cause from None
         raise UsageError(f"{problem}: {_reason(cause)}") from cause
     except (OSError, SafetensorError) as error:

@@ -8,6 +8,7 @@ from datetime import timedelta
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import ModelParallelStrategy, SingleDeviceStrategy, Strategy
@@ -16,6 +17,7 @@ from lit_rlhf.errors import UsageError, first_line, require_choice, require_posi
 from lit_rlhf.parallel.checkpoints import FolderCheckpoints
 from lit_rlhf.parallel.failures import FailureWatch
 from lit_rlhf.parallel.grid import Grid
+from lit_rlhf.protocols import HearsOfAborts
 
 PRECISIONS = {"32-true": torch.float32, "bf16-mixed": torch.bfloat16}
 EXIT_SECONDS = 60  # for a process to end, after a failure
@@ -74,6 +76,8 @@ class ShardedStrategy(FolderCheckpoints, ModelParallelStrategy):
         super().setup(trainer)
         if trainer.state.fn == "fit":
             super().setup_optimizers(trainer)
+            if trainer.checkpoint_callbacks:  # now, and not hours into the run
+                self._writing_group = _host_group(self.grid.timeout)
 
     def model_to_device(self) -> None:
         """FSDP2 has placed the weights. Lightning would move offloaded ones back."""
@@ -82,6 +86,7 @@ class ShardedStrategy(FolderCheckpoints, ModelParallelStrategy):
         """Put off until after `setup`, which would likewise move their state."""
 
     def on_exception(self, exception: BaseException) -> None:
+        super().on_exception(exception)  # first, as the other ranks end soon after they hear of it
         if self._failures is not None and not isinstance(exception, KeyboardInterrupt):
             cause = self._failures.report(exception)
             # A collective that lost its peer raises RuntimeError, which says nothing of why.
@@ -97,6 +102,9 @@ class ShardedStrategy(FolderCheckpoints, ModelParallelStrategy):
     def teardown(self) -> None:
         if self._failures is not None:
             self._failures.close()
+        if self._writing_group is not None:
+            dist.destroy_process_group(self._writing_group)
+            self._writing_group = None
         cause, self._failures, self._first_cause = self._first_cause, None, None
         super().teardown()
         if cause is not None:
@@ -107,12 +115,22 @@ class ShardedStrategy(FolderCheckpoints, ModelParallelStrategy):
         assert self.lightning_module is not None
         trainer = self.lightning_module.trainer
         for callback in getattr(trainer, "callbacks", []):
-            if hasattr(callback, "on_abort"):
+            if isinstance(callback, HearsOfAborts):
                 callback.on_abort(trainer, self.lightning_module, error)
 
     def _release_children(self) -> None:
         """Or Lightning's launcher would kill this rank as soon as one of its children has exited."""
         getattr(self.launcher, "procs", []).clear()
+
+
+def _host_group(timeout: timedelta) -> dist.ProcessGroup:
+    try:
+        return dist.new_group(backend="gloo", timeout=timeout)
+    except RuntimeError as error:
+        raise UsageError(
+            f"The ranks cannot connect through gloo, which they need to write checkpoints: {first_line(error)} "
+            "Set GLOO_SOCKET_IFNAME to the network interface that joins the nodes."
+        ) from error
 
 
 def strategy_options(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,1 +1,1 @@
-"""The parts of `RLHFModule`'s iteration: settings, batching, passes, optimizers and metrics."""
+"""The parts of an iteration: the runner and its micro-batches, advantages, optimizers and metrics."""

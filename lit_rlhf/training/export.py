@@ -8,14 +8,16 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
-from transformers import AutoModel, AutoModelForCausalLM, PreTrainedModel
+from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedModel
 
 from lit_rlhf.errors import UsageError
 from lit_rlhf.host import ModelSource
 from lit_rlhf.models.actor import Actor
+from lit_rlhf.models.adapter_source import base_of
 from lit_rlhf.models.critic import EXPORTED_KEY, HEAD_FILE, Critic
 from lit_rlhf.models.folders import Files, write_files, write_model
 from lit_rlhf.models.loading import load_model, load_skeleton
+from lit_rlhf.models.reward_model import RewardModel
 from lit_rlhf.parallel.checkpoints import read_state_file, read_trainer_state
 from lit_rlhf.parallel.storage import explained, read_tensors, whole_folder
 from lit_rlhf.parallel.untrusted import TensorReader
@@ -23,7 +25,9 @@ from lit_rlhf.training.lineage import Lineage
 
 TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 5e-2, torch.float16: 1e-2}  # of the outputs' norm
 PROBE_TOKENS = 16
-_PREFIXES = {"actor": "actor.lm.", "critic": "critic.backbone."}
+_PREFIXES = {"actor": "actor.lm.", "critic": "critic.backbone.", "reward_model": "reward_model.lm."}
+_AUTO_CLASSES = {"actor": AutoModelForCausalLM, "critic": AutoModel, "reward_model": AutoModelForSequenceClassification}
+_NETWORKS: dict[str, Any] = {"actor": Actor, "critic": Critic, "reward_model": RewardModel}
 _LIGHTNINGS_STATE_FILE = "meta.pt"
 
 
@@ -32,13 +36,12 @@ class Export:
 
     Args:
         checkpoint: One of ours, or a file or folder that a plain Lightning Trainer wrote.
-        role: `actor` or `critic`.
+        role: `critic`, or `actor` for the run's result, which may be a reward model.
         base: For LoRA, where the model that the run began from lies now.
     """
 
     def __init__(self, checkpoint: Path, role: str, base: str | None = None, trust_remote_code: bool = False) -> None:
-        self.checkpoint, self.role, self.trust_remote_code = checkpoint, role, trust_remote_code
-        self.auto_class = AutoModelForCausalLM if role == "actor" else AutoModel
+        self.checkpoint, self.trust_remote_code = checkpoint, trust_remote_code
         if checkpoint.is_file():
             self.state = read_state_file(checkpoint)
         elif (checkpoint / _LIGHTNINGS_STATE_FILE).is_file():
@@ -46,6 +49,8 @@ class Export:
         else:
             self.state = read_trainer_state(checkpoint)
         self.lineage = Lineage.of(self.state)
+        self.role = role = "reward_model" if role == "actor" and "reward_model" in self.lineage.names else role
+        self.auto_class = _AUTO_CLASSES[role]
         if role not in self.lineage.names:
             raise UsageError(f"{checkpoint} has no critic, as its algorithm needs none.")
         self.base = ModelSource(base or self.lineage.names[role], trust_remote_code)
@@ -63,7 +68,7 @@ class Export:
                 files = files | {"config.json": json.dumps(config).encode()}
                 with explained(f"Cannot write {folder}"):
                     save_file(self._tensors("critic.head."), draft / HEAD_FILE)
-            write_model(model, files, draft, dtype)
+            write_model(model, files, draft, dtype, self.base if self.role == "actor" else None)
             del model
             written = load_model(self.auto_class, ModelSource(str(draft), self.trust_remote_code))
             return _require_close(_outputs(written), expected, TOLERANCES[dtype])
@@ -72,6 +77,8 @@ class Export:
         """The policy's adapters alone, as peft and vLLM load them."""
         if self.lineage.lora is None or self.role != "actor":
             raise UsageError("Only the policy of a run with model.lora_rank has an adapter to export.")
+        if base_of(self.base) != self.base:
+            raise UsageError(f"This run began from the adapter {self.base.name}, so export it without --adapter.")
         from peft import PeftModel
 
         expected = _outputs(self._restore())
@@ -95,7 +102,7 @@ class Export:
                 model = load_model(self.auto_class, ModelSource(folder, self.trust_remote_code), weights=tensors)
             model._weight_conversions = None  # none was used on these names, but the files are to have the usual ones
             return model
-        network = Actor(self.base, lora=lora) if self.role == "actor" else Critic(self.base, lora=lora)
+        network = _NETWORKS[self.role](self.base, lora=lora)
         if network.fingerprint != self.lineage.fingerprints[self.role]:
             raise UsageError(f"The adapters belong to other weights than {self.base.name}'s. Name those with --base.")
         if lacking := {name for name, p in network.transformer.named_parameters() if p.requires_grad} - tensors.keys():
@@ -112,14 +119,14 @@ class Export:
 
 @torch.no_grad()
 def _outputs(model: Any) -> Tensor:
-    """A policy's logits, or a critic's hidden states."""
+    """A policy's or a reward model's logits, or a critic's hidden states."""
     vocabulary = model.config.get_text_config().vocab_size
     ids = torch.randint(vocabulary, (2, PROBE_TOKENS), generator=torch.Generator().manual_seed(0))
     return model.eval()(input_ids=ids, use_cache=False)[0]
 
 
 def _require_close(actual: Tensor, expected: Tensor, tolerance: float) -> float:
-    gap = float((actual - expected).norm() / expected.norm())
+    gap = float((actual - expected).norm() / expected.norm().clamp(min=1e-30))
     if not gap <= tolerance:
         raise UsageError(f"The export's outputs differ from the checkpoint's by {gap:.2g}, so it was not kept.")
     return gap

@@ -1,21 +1,30 @@
-"""What an iteration logs. docs/metrics.md defines each name."""
+"""What an iteration logs. docs/metrics.md defines each name. Every rank must call each function."""
 
 from collections.abc import Mapping, Sequence
-from itertools import compress, pairwise
 from statistics import fmean
 
+import torch
 from torch import Tensor
 from torchmetrics import MeanMetric
 
 from lit_rlhf.algorithms.kl import KLPenalty, k1, k3
-from lit_rlhf.algorithms.masked import masked, masked_mean
-from lit_rlhf.rollout import Rollout, Sample
+from lit_rlhf.batch import Batch
+from lit_rlhf.parallel import ranks
+from lit_rlhf.rollout import Rollout
 from lit_rlhf.training.experience import Experience
+from lit_rlhf.training.moments import Moments, count_distinct
+from lit_rlhf.training.standard_error import identity, standard_error
 
-UPDATE_METRICS = {
-    "actor": ("pg_loss", "kl_loss", "entropy_loss", "leash_loss", "clip_fraction", "grad_norm", "lr"),
-    "critic": ("loss", "clip_fraction", "grad_norm", "lr"),
-}
+_SCORE = ("score", "score_stderr", "levels")
+ROLLOUT_METRICS = (  # beside the rewards' own
+    *(f"reward/{name}" for name in (*_SCORE, "std", "flat_groups", "unscored", "ground_truths")),
+    *(f"task/{name}" for name in _SCORE),
+    *(f"response/{name}" for name in ("count", "length", "truncated", "unanswered", "distinct_2")),
+    *("response/turns", "response/tool_tokens", "sampling/rounds", "sampling/flat_groups_left"),
+)
+POLICY_METRICS = ("actor/entropy", "kl/engine", "kl/ref", "kl/anchor", "critic/explained_variance")
+PENALTY_METRICS = ("kl/coef", "kl/weight", "kl/share", "actor/advantage_std")
+_PRIME_ABOVE_IDS = 2**31 - 1
 
 
 class Means:
@@ -40,7 +49,7 @@ class Means:
 
 def rollout_metrics(rollout: Rollout) -> dict[str, float]:
     if not rollout.rounds:
-        return _score_metrics(rollout) | _response_metrics(rollout.samples)
+        return _score_metrics(rollout) | _task_metrics(rollout) | _response_metrics(rollout)
     # The groups that were chosen are no fair sample of the policy. The first round is, and its size never changes.
     return rollout_metrics(rollout.rounds[0]) | {
         "sampling/rounds": float(len(rollout.rounds)),
@@ -48,16 +57,17 @@ def rollout_metrics(rollout: Rollout) -> dict[str, float]:
     }
 
 
-def policy_metrics(experience: Experience) -> dict[str, float]:
-    """Of the policy that sampled, before any update."""
-    old, mask = experience.old, experience.rollout.loss_mask
-    assert old is not None
+def policy_metrics(experience: Experience, written: Tensor) -> dict[str, float]:
+    """Of the policy that sampled, before any update. `written` marks its tokens, scored or not."""
+    old, entropy, sampler = experience.old_logprobs, experience.old_entropy, experience.sampler_logprobs
+    assert old is not None and entropy is not None and sampler is not None
     metrics = {
-        "actor/entropy": float(masked_mean(old.entropy, mask)),
-        "kl/engine": mean_kl(experience.rollout.engine_logprobs, old.sampler_logprobs, mask),
+        "actor/entropy": Moments.over_ranks(entropy[written]).mean,
+        "kl/engine": mean_kl(experience.engine_logprobs, sampler, written),
     }
-    if experience.ref_logprobs is not None:
-        metrics["kl/ref"] = float(masked_mean(k1(old.logprobs, experience.ref_logprobs), mask))
+    for name, other in (("kl/ref", experience.ref_logprobs), ("kl/anchor", experience.anchor_logprobs)):
+        if other is not None:
+            metrics[name] = Moments.over_ranks(k1(old, other)[written]).mean
     if experience.values is not None and experience.returns is not None:
         values, returns = experience.values[experience.mask], experience.returns[experience.mask]
         metrics["critic/explained_variance"] = _explained_variance(values, returns)
@@ -65,33 +75,33 @@ def policy_metrics(experience: Experience) -> dict[str, float]:
 
 
 def penalty_metrics(
-    experience: Experience, updates: Mapping[str, float], penalty: KLPenalty, coef: float
+    experience: Experience, scores: Tensor, updates: Mapping[str, float], penalty: KLPenalty, coef: float
 ) -> dict[str, float]:
-    spread = _deviation(experience.advantages[experience.mask])
-    opposed = _reward_deviation(experience) if penalty.in_reward else spread
+    """`scores` are those that were learnt from. [B]"""
+    spread = Moments.over_ranks(experience.advantages[experience.mask]).deviation
+    opposed = _reward_deviation(experience, scores) if penalty.in_reward else spread
     return {
         "kl/coef": coef,
         "kl/weight": coef / opposed if opposed and penalty.anchor == "reference" else 0.0,
-        "kl/share": penalty_share(experience, updates),
+        "kl/share": penalty_share(experience, scores, updates),
         "actor/advantage_std": spread,
     }
 
 
-def penalty_share(experience: Experience, metrics: Mapping[str, float]) -> float:
+def penalty_share(experience: Experience, scores: Tensor, metrics: Mapping[str, float]) -> float:
     """The KL penalty's size against the score's if it is in the reward, else against the policy loss's."""
     if experience.kl_charge is not None:
-        penalty = masked(experience.kl_charge, experience.mask).sum().abs()
-        return float(penalty / experience.rollout.training_scores.abs().nansum().clamp(min=1e-8))
+        charge = Moments.over_ranks(experience.kl_charge[experience.mask])
+        return abs(charge.count * charge.mean) / max(float(scores.abs().nansum()), 1e-8)
     # The mean policy loss is near 0 by design, so take the size of its terms.
-    size = float(masked_mean(experience.advantages.abs(), experience.mask))
+    size = Moments.over_ranks(experience.advantages[experience.mask].abs()).mean
     return abs(metrics.get("actor/kl_loss", 0.0)) / size if size else 0.0
 
 
-def _reward_deviation(experience: Experience) -> float:
+def _reward_deviation(experience: Experience, scores: Tensor) -> float:
     """That of the advantages in units of reward, before any rescaling."""
     if experience.values is not None and experience.returns is not None:
-        return _deviation((experience.returns - experience.values)[experience.mask])
-    scores = experience.rollout.training_scores
+        return Moments.over_ranks((experience.returns - experience.values)[experience.mask]).deviation
     return _deviation(scores[scores.isfinite()])
 
 
@@ -101,16 +111,22 @@ def _deviation(values: Tensor) -> float:
 
 def mean_kl(sampler_logprobs: Tensor, other_logprobs: Tensor, mask: Tensor) -> float:
     """The KL from the policy that drew the tokens to another, by k3, in nats for each token."""
-    return float(masked_mean(k3(sampler_logprobs, other_logprobs), mask))
+    return Moments.over_ranks(k3(sampler_logprobs[mask], other_logprobs[mask])).mean
 
 
-def distinct_pairs(samples: Sequence[Sample]) -> float:
-    pairs = [
-        pair
-        for sample in samples
-        for pair in compress(pairwise(sample.response_ids), map(all, pairwise(sample.own_tokens)))
-    ]
-    return len(set(pairs)) / max(len(pairs), 1)
+def step_kl(experience: Experience, logprobs: Tensor, batch: Batch, rows: Sequence[int]) -> float:
+    """How far the policy has moved in this iteration, on the tokens of `rows`."""
+    assert experience.old_logprobs is not None
+    chosen = torch.isin(torch.arange(len(batch)), torch.tensor(rows))
+    return mean_kl(experience.old_logprobs, logprobs, batch.loss_mask & batch.spread(chosen))
+
+
+def distinct_pairs(batch: Batch) -> float:
+    """The share that is distinct, of the pairs of neighbouring tokens that the policy wrote."""
+    rows = batch.spread(torch.arange(len(batch)))
+    is_pair = (rows[1:] == rows[:-1]) & batch.loss_mask[1:] & batch.loss_mask[:-1]
+    pairs = (batch.ids[:-1] * _PRIME_ABOVE_IDS + batch.ids[1:])[is_pair]
+    return count_distinct(pairs) / max(int(ranks.sum_over_ranks(is_pair.sum())), 1)
 
 
 def _score_metrics(rollout: Rollout) -> dict[str, float]:
@@ -118,37 +134,49 @@ def _score_metrics(rollout: Rollout) -> dict[str, float]:
     return {
         "reward/score": float(scores.mean()),
         "reward/std": _deviation(scores),
-        "reward/score_stderr": _standard_error(rollout),
+        "reward/score_stderr": _standard_error(rollout, rollout.scores),
         "reward/flat_groups": fmean(flat) if len(flat) < len(rollout) else 0.0,  # a lone response is no group
         "reward/levels": float(len(scores.unique())),
-        "reward/ground_truths": fmean(sample.prompt.ground_truth is not None for sample in rollout.samples),
+        "reward/ground_truths": fmean(prompt.ground_truth is not None for prompt in rollout.prompts),
         "reward/unscored": float(len(rollout) - len(scores)),
+        "response/unanswered": rollout.unanswered / len(rollout),
+        **{f"reward/{name}": fmean(values) for name, values in rollout.extras.items()},
         **{f"reward/{name}": float(part.nanmean()) for name, part in rollout.parts.items()},
         **{f"reward/{name}": count for name, count in rollout.counts.items()},
     }
 
 
-def _standard_error(rollout: Rollout) -> float:
-    """Of the mean score. Responses to one prompt are alike, so a prompt gives one value."""
-    means = rollout.scores.view(rollout.group_count, -1).nanmean(-1)
-    means = means[means.isfinite()]
-    return _deviation(means) / max(len(means), 1) ** 0.5
-
-
-def _response_metrics(samples: Sequence[Sample]) -> dict[str, float]:
-    metrics = {
-        "response/count": float(len(samples)),
-        "response/length": fmean(sum(sample.own_tokens) for sample in samples),
-        "response/truncated": fmean(sample.truncated for sample in samples),
-        "response/distinct_2": distinct_pairs(samples),
+def _task_metrics(rollout: Rollout) -> dict[str, float]:
+    if rollout.task_scores is None:
+        return {}
+    scores = rollout.task_scores[rollout.task_scores.isfinite()]
+    return {
+        "task/score": float(scores.mean()),
+        "task/score_stderr": _standard_error(rollout, rollout.task_scores),
+        "task/levels": float(len(scores.unique())),
     }
-    if samples[0].from_policy is not None:
-        metrics["response/turns"] = fmean(sample.turns for sample in samples)
-        metrics["response/tool_tokens"] = fmean(sample.own_tokens.count(False) for sample in samples)
+
+
+def _standard_error(rollout: Rollout, scores: Tensor) -> float:
+    prompts = rollout.prompts[:: len(rollout) // rollout.group_count]
+    means = scores.view(rollout.group_count, -1).nanmean(-1).tolist()
+    return standard_error(zip(map(identity, prompts), means, strict=True))
+
+
+def _response_metrics(rollout: Rollout) -> dict[str, float]:
+    outlines = rollout.outlines
+    metrics = {
+        "response/count": float(len(outlines)),
+        "response/length": fmean(outline.policy_tokens for outline in outlines),
+        "response/truncated": fmean(outline.truncated for outline in outlines),
+        "response/distinct_2": distinct_pairs(rollout.batch),
+    }
+    if turns := [outline.turns for outline in outlines if outline.turns is not None]:
+        metrics["response/turns"] = fmean(turns)
+        metrics["response/tool_tokens"] = fmean(outline.length - outline.policy_tokens for outline in outlines)
     return metrics
 
 
 def _explained_variance(values: Tensor, returns: Tensor) -> float:
-    if len(returns) < 2 or returns.var() < 1e-12:
-        return 0.0
-    return float(1 - (returns - values).var() / returns.var())
+    unexplained, total = (Moments.over_ranks(part).variance for part in (returns - values, returns))
+    return 0.0 if total < 1e-12 else 1 - unexplained / total

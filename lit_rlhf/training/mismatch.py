@@ -1,20 +1,25 @@
-"""Ends a run whose sampler disagrees with the trainer by more than precision or overlap explains."""
+"""Notices a sampler that disagrees with the trainer by more than precision or overlap explains."""
 
 from collections import deque
 
 import torch
 
 from lit_rlhf.conditions.engine_gap import FP32_LIMIT, HALF_PRECISION_LIMIT, overlap_allowance
-from lit_rlhf.errors import UsageError
+from lit_rlhf.errors import EngineError, warn
 from lit_rlhf.rollout import Rollout
+
+PATIENCE = 3  # iterations
 
 
 class MismatchAlarm:
     def __init__(self, limit: float | None) -> None:
         self.limit = limit
         self.step_kls: deque[float] = deque(maxlen=3)
+        self.noise = 0.0  # the last gap that precision alone explains
+        self.streak, self._has_agreed, self._gap = 0, False, ""
 
-    def check(self, engine_kl: float, rollout: Rollout, trainer_dtype: torch.dtype) -> None:
+    def check(self, engine_kl: float, rollout: Rollout, trainer_dtype: torch.dtype) -> bool:
+        """Whether the batch can be learnt from."""
         origin, cut = rollout.origin, rollout.truncation
         dtype = trainer_dtype if origin.dtype == torch.float32 else origin.dtype
         allowed = FP32_LIMIT if dtype == torch.float32 else HALF_PRECISION_LIMIT
@@ -25,13 +30,29 @@ class MismatchAlarm:
         if self.limit is not None:
             allowed, explained_by = self.limit, "max_engine_kl"
         if not engine_kl > allowed:
+            self.streak, self._has_agreed = 0, True
+            self.noise = self.noise if origin.is_stale else engine_kl
+            return True
+        self.streak += 1
+        self._gap = (
+            f"{origin.engine} and the trainer disagree: kl/engine is {engine_kl:.2g}, where {explained_by} allows "
+            f"{allowed:.2g}."
+        )
+        warn(f"{self._gap} Nothing is learnt from this batch, and {PATIENCE} such in a row end the run.")
+        return False
+
+    @property
+    def is_lasting(self) -> bool:
+        return self.streak >= PATIENCE
+
+    def require_agreement(self) -> None:
+        """At the end of the run, when it has been saved."""
+        if not (self.is_lasting or (self.streak and not self._has_agreed)):
             return
         cause = (
             "They agreed before, so it probably missed a weight update, kept its prefix cache, or was restarted."
-            if self.step_kls
+            if self._has_agreed
             else "They never agreed, so it probably has other weights, quantises them, or samples differently."
         )
-        raise UsageError(
-            f"{origin.engine} and the trainer disagree: kl/engine is {engine_kl:.2g}, where {explained_by} allows "
-            f"{allowed:.2g}. {cause} If you expect this gap, raise model.max_engine_kl."
-        )
+        self.streak = 0
+        raise EngineError(f"{self._gap} {cause} If you expect this gap, raise model.max_engine_kl.")

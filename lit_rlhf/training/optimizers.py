@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import torch
 from torch import nn
-from torch.optim import AdamW
+from torch.optim import AdamW, Optimizer
 
-from lit_rlhf.errors import UsageError, require_between, require_choice, warn_idle
+from lit_rlhf.errors import UsageError, require_between, require_choice, require_positive, warn_idle
 from lit_rlhf.parallel.fsdp import by_layout
 
 SCHEDULES = ("constant", "linear", "cosine")
@@ -41,6 +41,41 @@ class Schedule:
         return self.final_factor + (1 - self.final_factor) * remaining
 
 
+@dataclass(frozen=True)
+class Optimization:
+    lrs: dict[str, float]  # the peak rate of each trained network
+    schedule: Schedule
+    betas: tuple[float, float]
+    weight_decay: float
+    max_norm: float | None
+
+    def __post_init__(self) -> None:
+        require_between(0, **{f"{network}_lr": lr for network, lr in self.lrs.items()}, weight_decay=self.weight_decay)
+        for beta in self.betas:
+            require_between(0, 1 - 1e-9, adam_betas=beta)
+        require_positive(max_grad_norm=self.max_norm)
+
+
+class ScheduledRate:
+    """Sets the rate of an optimizer that the module built. A group whose rate a subclass changed keeps its share."""
+
+    def __init__(self, peak: float) -> None:
+        self.peak, self._shares = peak, list[float]()
+
+    def note_groups(self, optimizer: Optimizer, *_: object) -> None:
+        new = optimizer.param_groups[len(self._shares) :]
+        self._shares += [group["lr"] / self.peak if self.peak else 1.0 for group in new]
+
+    def set(self, optimizer: Optimizer, rate: float) -> None:
+        self.note_groups(optimizer)
+        for group, share in zip(optimizer.param_groups, self._shares, strict=False):
+            group["lr"] = rate * share
+
+
+def scheduled_rate(optimizer: Optimizer) -> ScheduledRate | None:
+    return vars(optimizer).get("scheduled_rate")
+
+
 def adamw(model: nn.Module, lr: float, betas: tuple[float, float], weight_decay: float) -> AdamW:
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = AdamW(
@@ -53,4 +88,6 @@ def adamw(model: nn.Module, lr: float, betas: tuple[float, float], weight_decay:
             "exp_avg": torch.zeros_like(parameter),
             "exp_avg_sq": torch.zeros_like(parameter),
         }
+    vars(optimizer)["scheduled_rate"] = rate = ScheduledRate(lr)
+    optimizer.register_load_state_dict_pre_hook(rate.note_groups)  # a plain Trainer's resume overwrites the rates
     return optimizer

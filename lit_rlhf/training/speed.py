@@ -13,14 +13,18 @@ import torch
 from lightning.fabric.utilities.throughput import get_available_flops
 
 from lit_rlhf.parallel import ranks
+from lit_rlhf.parallel.device_peak import PEAK
 from lit_rlhf.parallel.grid import Grid
-from lit_rlhf.rollout import Rollout
+
+_PHASES = ("weight_sync", "sampling", "scoring", "evaluating", "updating", "iteration")
+SPEED_METRICS = tuple(f"time/{name}" for name in (*_PHASES, "tokens_per_second", "peak_memory_gib", "mfu"))
 
 
-def speed_metrics(rollout: Rollout, training: Mapping[str, float], flops: float, grid: Grid) -> dict[str, float]:
+def speed_metrics(
+    before: Mapping[str, float], training: Mapping[str, float], tokens: int, flops: float, grid: Grid
+) -> dict[str, float]:
     """`training` is the seconds of the phases in which this rank's networks did `flops`. Every rank must call it."""
-    seconds = {**rollout.seconds, **training}
-    tokens = sum(sum(sample.own_tokens) for sampled in rollout.rounds or [rollout] for sample in sampled.samples)
+    seconds = {**before, **training}
     peaks, rates = zip(*ranks.gather(lambda: (peak_memory(grid.device), flops / sum(training.values()))), strict=True)
     figures = seconds | {"iteration": sum(seconds.values()), "peak_memory_gib": max(peaks) / 2**30}
     figures["tokens_per_second"] = tokens / figures["iteration"]
@@ -32,7 +36,7 @@ def speed_metrics(rollout: Rollout, training: Mapping[str, float], flops: float,
 def peak_memory(device: torch.device) -> int:
     """The most bytes that this process has held on the device."""
     if device.type != "cpu":
-        return torch.accelerator.max_memory_allocated(device)
+        return PEAK.read(device)
     if sys.platform == "win32":
         return psutil.Process().memory_info().peak_wset
     if (status := Path("/proc/self/status")).exists():  # unlike getrusage, it leaves out the parent's peak

@@ -3,43 +3,46 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable
-from statistics import fmean, stdev
+from collections.abc import Collection, Iterable, Sequence
+from statistics import fmean
 from typing import Any
 
 from lit_rlhf.rollout import Prompt, Rollout
+from lit_rlhf.training.standard_error import identity, standard_error
 
 _WHOLE = "val"
 
 
 class Validation:
-    """Collects one pass. Every rank holds every response, so nothing is left to reduce.
-
-    Responses to one prompt are alike, so a prompt gives one value, and standard errors are over prompts.
-    """
+    """Collects one pass. Every rank has every response's numbers, so nothing is left to reduce."""
 
     def __init__(self) -> None:
-        self._by_source: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+        self._by_source: dict[str, dict[str, list[tuple[int, float]]]] = defaultdict(lambda: defaultdict(list))
         self._by_response: dict[str, list[float]] = defaultdict(list)
 
-    def add(self, rollout: Rollout) -> None:
+    def add(self, rollout: Rollout, teacher_kl: Sequence[float] = ()) -> None:
         size = len(rollout) // rollout.group_count
-        for sample, group in zip(rollout.samples[::size], rollout.scores.view(-1, size).tolist(), strict=True):
+        for prompt, group in zip(rollout.prompts[::size], rollout.scores.view(-1, size).tolist(), strict=True):
             scores = _finite(group)
             values = (fmean(scores), float(max(scores) >= rollout.pass_score)) if scores else (math.nan, math.nan)
             for measure, value in zip(_measures(size), values, strict=False):
-                self._by_source[_source(sample.prompt)][measure].append(value)
-        self._by_response["length"] += [sum(sample.own_tokens) for sample in rollout.samples]
-        self._by_response["truncated"] += [sample.truncated for sample in rollout.samples]
+                self._by_source[_source(prompt)][measure].append((identity(prompt), value))
+        self._by_response["length"] += [outline.policy_tokens for outline in rollout.outlines]
+        self._by_response["truncated"] += [outline.truncated for outline in rollout.outlines]
         self._by_response["unscored"] += rollout.scores.isnan().tolist()
+        if teacher_kl:
+            self._by_response["teacher_kl"] += teacher_kl
+        for name, given in rollout.extras.items():
+            self._by_response[name] += given
 
     def metrics(self) -> dict[str, float]:
         metrics = {f"{_WHOLE}/{name}": fmean(values) for name, values in self._by_response.items()}
         for section, sources in _sections(self._by_source).items():
             for measure in self._by_source[sources[0]]:
-                values = _finite(value for source in sources for value in self._by_source[source][measure])
+                rows = [row for source in sources for row in self._by_source[source][measure]]
+                values = _finite(value for _, value in rows)
                 metrics[f"{section}/{measure}"] = fmean(values) if values else math.nan
-                metrics[f"{section}/{measure}_stderr"] = stdev(values) / len(values) ** 0.5 if values[1:] else 0.0
+                metrics[f"{section}/{measure}_stderr"] = standard_error(rows)
         return metrics
 
 
@@ -49,7 +52,8 @@ def validation_metric_names(datamodule: Any) -> list[str]:
     sections = _sections({_source(prompt) for prompt in batches.prompts} if batches else ())
     measures = _measures(getattr(datamodule, "val_samples_per_prompt", 1))
     estimates = [f"{section}/{name}{end}" for section in sections for name in measures for end in ("", "_stderr")]
-    return [*estimates, *(f"{_WHOLE}/{name}" for name in ("length", "truncated", "unscored"))]
+    of_teacher = ["teacher_kl"] if getattr(getattr(datamodule, "host", None), "teacher_source", None) else []
+    return [*estimates, *(f"{_WHOLE}/{name}" for name in ("length", "truncated", "unscored", *of_teacher))]
 
 
 def _source(prompt: Prompt) -> str:

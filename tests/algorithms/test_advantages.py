@@ -8,7 +8,7 @@ from lit_rlhf import UsageError
 from lit_rlhf.algorithms.advantages import ADVANTAGES, Episodes, critic_targets, score_on_last_token
 from lit_rlhf.algorithms.masked import masked_mean, whiten
 from lit_rlhf.rollout import Prompt, Rollout, Sample, Scores
-from lit_rlhf.training.experience import Credit
+from lit_rlhf.training.advantages import AdvantageEstimation
 
 GROUP_ESTIMATORS = ["grpo", "dr_grpo", "rloo", "reinforce_pp_baseline"]
 
@@ -19,13 +19,13 @@ def rollout_of(scores, lengths=None):
     return Rollout.collate(samples, logprobs, [Scores(score) for score in scores], len(scores))
 
 
-def credit(estimator, whiten=False):
-    return Credit(ADVANTAGES.get(estimator, estimator), 1.0, 1.0, whiten)
+def estimation(estimator, whiten=False):
+    return AdvantageEstimation(ADVANTAGES.get(estimator, estimator), 1.0, 1.0, whiten)
 
 
 def advantages_of(scores, estimator):
-    _, advantages, _ = credit(estimator, whiten=True).assign(rollout_of(scores), None, None)
-    return advantages[:, 0].tolist()
+    _, advantages, _ = estimation(estimator, whiten=True)(rollout_of(scores), None, None)
+    return advantages.tolist()
 
 
 def test_the_score_lands_on_the_stop_token():
@@ -79,33 +79,51 @@ def test_what_lies_outside_the_mask_does_not_count(estimator):
     assert ADVANTAGES[estimator](dirty)[~mask].eq(0).all()
 
 
-def test_the_kl_is_taken_off_the_reward_of_each_real_token():
-    seen, penalty = [], torch.tensor([[0.25, 0.5], [0.125, math.nan]])
-    spy = credit(lambda episodes: seen.append(episodes.token_rewards.tolist()) or episodes.scores)
+@pytest.mark.parametrize("whiten", [False, True])
+@pytest.mark.parametrize("name", ADVANTAGES)
+def test_on_the_flat_batch_each_gives_what_it_does_on_the_whole_padded_one(name, whiten):
+    stream, lengths = torch.Generator().manual_seed(0), [1, 70, 3, 4, 9, 33, 2, 5]
+    own = [tuple((torch.rand(length, generator=stream) < 0.7).tolist()) for length in lengths]
+    samples = [Sample(Prompt("p"), "r", (1,) * len(marks), from_policy=marks) for marks in own]
+    scores, greedy = map(Scores, [0.3, 1, math.nan, 0, 2, -1, 0.5, 0.5]), torch.rand(8, generator=stream).double()
+    rollout = Rollout.collate(samples, [[0.0] * n for n in lengths], list(scores), 4, greedy_scores=greedy)
+    values, penalty = torch.randn(2, sum(lengths), generator=stream)
 
-    _, advantages, returns = spy.assign(rollout_of([1, 2], [2, 1]), torch.zeros(2, 2), penalty)
+    flat, padded = (
+        AdvantageEstimation(estimator, 0.99, 0.9, whiten)(rollout, values, penalty)
+        for estimator in (ADVANTAGES[name], lambda episodes: ADVANTAGES[name](episodes))
+    )
+    assert flat.advantages.abs().max() > 0.1
+    torch.testing.assert_close(flat, padded)
+
+
+def test_the_kl_is_taken_off_the_reward_of_each_real_token():
+    seen, penalty = [], torch.tensor([0.25, 0.5, 0.125])
+    spy = estimation(lambda episodes: seen.append(episodes.token_rewards.tolist()) or episodes.scores)
+
+    _, advantages, returns = spy(rollout_of([1, 2], [2, 1]), torch.zeros(3), penalty)
 
     assert seen == [[[-0.25, 0.5], [1.875, 0]]]
-    assert advantages.tolist() == [[0.25, 0.25], [1.875, 0]] and returns.tolist() == [[0.25, 0.5], [1.875, 0]]
+    assert advantages.tolist() == [0.25, 0.25, 1.875] and returns.tolist() == [0.25, 0.5, 1.875]
 
 
 @pytest.mark.filterwarnings("error::lit_rlhf.errors.UsageWarning")
 def test_remax_needs_both_scores():
     rollout = replace(rollout_of([1, 1, math.nan]), greedy_scores=torch.tensor([0.25, math.nan, 0]))
-    mask, advantages, _ = credit("remax").assign(rollout, None, None)
-    assert (mask.tolist(), advantages.tolist()) == ([[True], [False], [False]], [[0.75], [0], [0]])
+    mask, advantages, _ = estimation("remax")(rollout, None, None)
+    assert (mask.tolist(), advantages.tolist()) == ([True, False, False], [0.75, 0, 0])
 
 
 @pytest.mark.parametrize(("score", "cause"), [(math.nan, "got a score, so"), (1, "that mask_truncated left in")])
 def test_an_iteration_with_nothing_to_learn_from_says_why(score, cause):
     rollout = replace(rollout_of([score, math.nan]), shaped_scores=torch.full((2,), math.nan))
     with pytest.warns(UserWarning, match=cause):
-        credit("grpo").assign(rollout, None, None)
+        estimation("grpo")(rollout, None, None)
 
 
 def test_a_users_advantage_is_masked_and_its_shape_checked():
-    rollout = rollout_of([1, 2], [3, 1])
-    assert credit(lambda _: torch.ones(2, 3)).assign(rollout, None, None)[1].tolist() == [[1, 1, 1], [1, 0, 0]]
-    for wrong in (lambda _: [1.0, 2.0], lambda _: torch.ones(2, 1)):
+    rollout = rollout_of([1, 2, math.nan], [3, 1, 1])
+    assert estimation(lambda _: torch.ones(3, 3))(rollout, None, None)[1].tolist() == [1, 1, 1, 1, 0]
+    for wrong in (lambda _: [1.0, 2.0, 3.0], lambda _: torch.ones(3, 1)):
         with pytest.raises(UsageError, match="one value for each token or each response"):
-            credit(wrong).assign(rollout, None, None)
+            estimation(wrong)(rollout, None, None)

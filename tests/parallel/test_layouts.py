@@ -2,6 +2,7 @@
 
 import functools
 import os
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from lit_rlhf.conditions import Above
 from lit_rlhf.engines import TorchEngine
 from lit_rlhf.parallel.fsdp import local
 from lit_rlhf.rewards import ClassifierReward
+from tests.flash import flash_on_cpu
 from tests.parallel.launch import on_ranks, report
 from tests.tiny import Gradients, Run, build_model, read_metrics, variety
 
@@ -36,6 +38,9 @@ CASES = {
     "sequence": ("gpt2", SEQUENCE, PPO, WARM),
     "sequence alone, one response": ("llama", {"sequence_parallel_size": 4}, PPO, ONE),
     "sequence, past the window": ("mistral", SEQUENCE, EXACT, WARM),
+    "sequence, heads that do not divide": ("llama, odd heads", {"sequence_parallel_size": 4}, PPO, WARM),
+    "sequence, flash with sinks": ("gpt_oss, odd heads", {"sequence_parallel_size": 4}, EXACT, WARM),
+    "sequence, flash, one team idle": ("qwen3", SEQUENCE, PPO, ONE),
     "tensor and sequence": ("llama", TENSOR | SEQUENCE, EXACT, WARM),
     "lora": ("gpt2", {}, LORA, WARM),
     "lora, tensor and sequence": ("qwen2", TENSOR | SEQUENCE, LORA, WARM),
@@ -47,7 +52,9 @@ def gradients(folder, models, case, sharded, **trainer):
     architecture, strategy, model, data = CASES[case]
     recorder, data = Gradients(), data | {"engine": TorchEngine(dtype="float32")}  # the same rollout in any precision
     trainer |= {"devices": 4, "strategy": ShardedStrategy(**strategy)} if sharded else {}
-    Run(folder, models[architecture], model, data, [recorder], max_steps=1, enable_checkpointing=False, **trainer)
+    with flash_on_cpu() if sharded and "flash" in case else nullcontext() as calls:
+        Run(folder, models[architecture], model, data, [recorder], max_steps=1, enable_checkpointing=False, **trainer)
+    assert calls is None or len(calls) > 8  # more than the probes make
     return recorder.updates
 
 
@@ -85,7 +92,11 @@ def on_each_rank(folder, models):
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
     build = functools.partial(build_model, num_attention_heads=4, num_key_value_heads=4)
-    folders = {name: build(tmp_path_factory.mktemp(name), name) for name in {case[0] for case in CASES.values()}}
+    folders = {}
+    for name in {case[0] for case in CASES.values()}:
+        architecture, _, is_odd = name.partition(", ")
+        heads = {"num_attention_heads": 6, "num_key_value_heads": 2, "hidden_size": 48} if is_odd else {}
+        folders[name] = build(tmp_path_factory.mktemp(architecture), architecture, **heads)
     judge = {"auto_class": AutoModelForSequenceClassification, "num_labels": 1}
     return folders | {"judge": build(tmp_path_factory.mktemp("judge"), "llama", **judge)}
 
@@ -100,7 +111,6 @@ def numbers(folder):
     return [{name: float(value) for name, value in row.items()} for row in read_metrics(folder, without_times=True)]
 
 
-@pytest.mark.filterwarnings("ignore:Sequences longer")
 @pytest.mark.parametrize("case", CASES)
 def test_no_layout_changes_the_gradient(four, models, tmp_path, case):
     folder, results = four

@@ -1,11 +1,5 @@
-import random
-from types import SimpleNamespace
-
-import pytest
 import torch
 
-from lit_rlhf.models.packing import Packing
-from lit_rlhf.parallel import ranks
 from lit_rlhf.rollout import Prompt, Rollout, Sample, Scores
 from lit_rlhf.training.batching import Batching
 
@@ -23,41 +17,18 @@ def test_the_mask_keeps_a_stop_token_that_is_also_the_pad():
 
 def test_mini_batches_cover_each_epoch_and_keep_groups_together():
     rollout = rollout_of([(1,)] * 24, 4)
-    batches = Batching(2, 3, None, 100).mini(rollout)
+    batches = Batching(2, 3, None).mini(rollout)
+    first, second = torch.tensor(batches).view(2, 24).tolist()
 
     assert [len(rollout.group[rows].unique()) for rows in batches] == [2] * 6
-    assert sorted(torch.cat(batches[:3]).tolist()) == sorted(torch.cat(batches[3:]).tolist()) == list(range(24))
-    assert not torch.equal(torch.cat(batches[:3]), torch.cat(batches[3:]))
+    assert sorted(first) == sorted(second) == list(range(24)) and first != second
 
 
-@pytest.mark.filterwarnings("ignore:.*attention window")
-@pytest.mark.parametrize("world", [1, 2, 3, 16])
-@pytest.mark.parametrize("longest_packed", [0, 9, 99])
-def test_ranks_get_equally_many_micro_batches_within_the_budget(monkeypatch, world, longest_packed):
-    lengths = random.Random(world).choices(range(1, 12), k=12)
-    rollout = rollout_of([(1,) * length for length in lengths], 3)
-    monkeypatch.setattr(ranks, "world_size", lambda: world)
-    plans = []
-    for rank in range(world):
-        monkeypatch.setattr(ranks, "rank", lambda rank=rank: rank)
-        plans.append(Batching(1, 1, None, 20).micro(rollout, torch.arange(12), Packing(longest_packed)))
+def test_blocks_cover_each_token_once_and_at_most_double_them():
+    batch = rollout_of([(1,) * length for length in (3, 1000, 1, 4, 0, 513, 5)], 1).batch
+    column, copy = torch.arange(len(batch.ids)), torch.zeros(len(batch.ids), dtype=torch.long)
+    for block in batch.blocks():
+        block.write(copy, block.pad(copy) + block.pad(column))
 
-    micro_batches = [micro for plan in plans for micro in plan]
-    assert len(set(map(len, plans))) == 1
-    assert [row for micro in micro_batches for row in range(12)[micro.at]] == list(range(12))
-    model = SimpleNamespace(device=torch.device("cpu"), dtype=torch.float32)
-    assert all(
-        Packing(longest_packed).lay_out(m.sequences, model).inputs["input_ids"].numel() <= 20 for m in micro_batches
-    )
-
-
-def test_a_group_is_cut_only_if_it_does_not_fit_alone():
-    rollout = rollout_of([(1,) * length for length in (4, 4, 4, 4, 4, 4, 9, 9, 9)], 3)
-    micro_batches = Batching(1, 1, None, 22).micro(rollout, torch.arange(9), Packing(99))
-    assert [micro.at.stop for micro in micro_batches] == [3, 6, 8, 9]
-
-
-def test_micro_batches_are_about_equally_long():
-    rollout = rollout_of([(1,) * 8] * 10, 1)
-    micro_batches = Batching(1, 1, None, 90).micro(rollout, torch.arange(10), Packing(99))
-    assert [micro.at.stop for micro in micro_batches] == [5, 10]
+    assert torch.equal(copy, column) and torch.equal(batch.own_part(batch.whole(column)), column)
+    assert sum(block.is_token.numel() for block in batch.blocks()) <= 2 * len(column)

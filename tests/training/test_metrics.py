@@ -11,17 +11,18 @@ from lit_rlhf.training.experience import Experience
 from lit_rlhf.training.metrics import Means, penalty_metrics, penalty_share, policy_metrics, rollout_metrics
 from tests.training.test_batching import rollout_of
 
+SCORES, WRITTEN = torch.tensor([-2.0, math.nan]), torch.tensor([True, True, True, False])
+
 
 def by_token(first, second, unscored):
-    """For a scored response of two tokens and an unscored one of one, whose padding must not count."""
-    return torch.tensor([[first, second], [unscored, 99.0]])
+    """For a scored response of two tokens, and an unscored one of one and a tool's, which must not count."""
+    return torch.tensor([first, second, unscored, 99.0])
 
 
-def experience_of(score=-2.0, **changes):
-    rollout = replace(rollout_of([(1, 2), (3,)], 2, [score, math.nan]), engine_logprobs=by_token(-1, -2, -4))
+def experience_of(**changes):
     old = TokenStats(by_token(-1, -3, -3), by_token(1, 2, 6), by_token(0, 0, 0), by_token(0, -1, 0))
-    mask = torch.tensor([[True, True], [False, False]])
-    return replace(Experience(rollout, mask, by_token(1, -3, 0), old, None, None, None, None), **changes)
+    mask = torch.tensor([True, True, False, False])
+    return replace(Experience(mask, by_token(1, -3, 0), by_token(-1, -2, -4)).with_old_policy(old), **changes)
 
 
 def test_rollout_metrics():
@@ -61,8 +62,10 @@ def test_where_groups_were_replaced_the_first_round_is_logged():
 
 def test_entropy_and_kls_cover_all_that_the_policy_wrote():
     expected = {"actor/entropy": 3, "kl/engine": (math.e - 2) / 3}
-    assert policy_metrics(experience_of()) == pytest.approx(expected)
-    assert policy_metrics(experience_of(ref_logprobs=by_token(-2, -3, -8))) == pytest.approx(expected | {"kl/ref": 2})
+    assert policy_metrics(experience_of(), WRITTEN) == pytest.approx(expected)
+    assert policy_metrics(experience_of(ref_logprobs=by_token(-2, -3, -8)), WRITTEN) == pytest.approx(
+        expected | {"kl/ref": 2}
+    )
 
 
 @pytest.mark.parametrize(
@@ -70,28 +73,29 @@ def test_entropy_and_kls_cover_all_that_the_policy_wrote():
 )
 def test_explained_variance(values, returns, explained):
     experience = experience_of(values=by_token(*values, 7), returns=by_token(*returns, 0))
-    assert policy_metrics(experience)["critic/explained_variance"] == explained
+    assert policy_metrics(experience, WRITTEN)["critic/explained_variance"] == explained
 
 
 def test_one_token_explains_no_variance():
-    mask = torch.tensor([[True, False], [False, False]])
+    mask = torch.tensor([True, False, False, False])
     experience = experience_of(mask=mask, values=by_token(1, 0, 0), returns=by_token(2, 0, 0))
-    assert policy_metrics(experience)["critic/explained_variance"] == 0
+    assert policy_metrics(experience, WRITTEN)["critic/explained_variance"] == 0
 
 
 def test_the_penalty_is_set_against_the_scores_or_else_the_advantages():
     charge = by_token(0.25, -0.75, 5)
-    assert penalty_share(experience_of(kl_charge=charge), {}) == 0.5 / 2
-    assert math.isfinite(penalty_share(experience_of(0.0, kl_charge=charge), {}))
+    assert penalty_share(experience_of(kl_charge=charge), SCORES, {}) == 0.5 / 2
+    assert math.isfinite(penalty_share(experience_of(kl_charge=charge), 0 * SCORES, {}))
 
-    assert penalty_share(experience_of(), {"actor/kl_loss": -0.5}) == 0.5 / 2
-    assert penalty_share(experience_of(), {}) == 0
-    assert penalty_share(experience_of(advantages=by_token(0, 0, 0)), {"actor/kl_loss": 1}) == 0
+    assert penalty_share(experience_of(), SCORES, {"actor/kl_loss": -0.5}) == 0.5 / 2
+    assert penalty_share(experience_of(), SCORES, {}) == 0
+    assert penalty_share(experience_of(advantages=by_token(0, 0, 0)), SCORES, {"actor/kl_loss": 1}) == 0
 
 
 def test_the_penaltys_weight_is_its_coefficient_over_the_deviation_that_it_pulls_against():
     def weight(place, anchor="reference", **changes):
-        return penalty_metrics(experience_of(**changes), {}, KLPenalty.choose(None, place, anchor), 0.5)["kl/weight"]
+        penalty = KLPenalty.choose(None, place, anchor)
+        return penalty_metrics(experience_of(**changes), SCORES, {}, penalty, 0.5)["kl/weight"]
 
     assert weight("loss") == pytest.approx(0.5 / 8**0.5)
     assert weight("reward", values=by_token(1, 1, 0), returns=by_token(1, 3, 9)) == pytest.approx(0.5 / 2**0.5)

@@ -3,7 +3,6 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from lit_rlhf import UsageError
 from lit_rlhf.algorithms.kl import k3
 from lit_rlhf.rollout import Origin
 from lit_rlhf.training.mismatch import MismatchAlarm
@@ -28,11 +27,11 @@ def engine_kl(truncation, sampler, trainer):
 def test_under_overlap_a_tiny_step_that_changes_the_kept_tokens_is_no_alarm(truncation, before, after):
     def check(kl, is_stale):
         rollout = SimpleNamespace(origin=Origin(is_stale=is_stale), truncation=truncation)
-        MismatchAlarm(None).check(kl, rollout, torch.float32)
+        return MismatchAlarm(None).check(kl, rollout, torch.float32)
 
     kl = engine_kl(truncation, before, after)
-    check(kl, is_stale=True)
-    with pytest.raises(UsageError, match="float32 allows"):
-        check(kl, is_stale=False)
-    with pytest.raises(UsageError, match="overlap allows"):
-        check(engine_kl(truncation, before, [0.2, 0.7, 0.1]), is_stale=True)
+    assert check(kl, is_stale=True)
+    with pytest.warns(UserWarning, match="float32 allows"):
+        assert not check(kl, is_stale=False)
+    with pytest.warns(UserWarning, match="overlap allows"):
+        assert not check(engine_kl(truncation, before, [0.2, 0.7, 0.1]), is_stale=True)

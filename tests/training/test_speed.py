@@ -11,8 +11,10 @@ from lit_rlhf.callbacks import DualClip, EntropyBonus
 from lit_rlhf.host import ModelSource
 from lit_rlhf.models.actor import Actor
 from lit_rlhf.models.layout import Sequences
+from lit_rlhf.parallel.grid import Grid
 from lit_rlhf.training import speed
-from lit_rlhf.training.passes import Passes
+from lit_rlhf.training.runner import Runner
+from tests.flash import flash_on_cpu
 from tests.tiny import Gradients, variety
 
 DATA = {"rewards": [variety], "samples_per_prompt": 2}
@@ -36,19 +38,29 @@ class Operations(TorchDispatchMode):
 @pytest.mark.filterwarnings("ignore:With top_p")
 @pytest.mark.parametrize("model", [{}, {"algorithm": "gspo", "kl_estimator": "exact"}, {"algorithm": "grpo"}])
 def test_no_micro_batch_needs_a_value_on_the_host(fit, monkeypatch, model):
-    operations, accumulating = Operations(), Passes._accumulating
+    operations, one_pass = Operations(), Runner._pass
 
     def watched(*arguments):
-        for each in accumulating(*arguments):
-            with operations:
-                yield each
+        with operations:
+            return one_pass(*arguments)
 
-    monkeypatch.setattr(Passes, "_accumulating", watched)
+    monkeypatch.setattr(Runner, "_pass", watched)
     fit("llama", model=model, data=DATA | {"top_p": 0.9}, callbacks=[DualClip(), EntropyBonus()], max_steps=1)
     assert operations.shapes and not operations.waits
 
 
-@pytest.mark.parametrize("architecture", ["gpt2", "qwen3"])
+@pytest.mark.parametrize("architecture", ["llama", "mistral"])
+def test_flash_attention_needs_no_value_on_the_host(tiny, architecture):
+    actor = Actor(ModelSource(tiny(architecture)))
+    with flash_on_cpu() as calls:
+        actor.place(Grid(dtype=torch.bfloat16))
+        calls.clear()
+        with Operations() as operations:
+            actor(ROWS).logprobs.sum().backward()
+    assert len(calls) == 2 and not operations.waits
+
+
+@pytest.mark.parametrize("architecture", ["gpt2", "qwen3", "mistral", "gemma2"])
 def test_nothing_grows_with_the_square_of_a_row(tiny, architecture):
     actor, length = Actor(ModelSource(tiny(architecture))), 3 + 10 + 21 * 4
     with Operations() as operations:

@@ -1,3 +1,4 @@
+import itertools
 import math
 from statistics import stdev
 
@@ -11,9 +12,10 @@ from tests.tiny import read_jsonl, read_metrics
 
 def validate(*batches):
     """Each batch is a list of prompts, and each of those a source and its responses' scores."""
-    validation = Validation()
+    validation, numbers = Validation(), itertools.count()
     for batch in batches:
-        samples = [Sample(Prompt("p", None, {"data_source": name}), "r", (1,)) for name, each in batch for _ in each]
+        prompts = [(Prompt(f"p{next(numbers)}", None, {"data_source": name}), each) for name, each in batch]
+        samples = [Sample(prompt, "r", (1,)) for prompt, each in prompts for _ in each]
         scores = [Scores(score) for _, each in batch for score in each]
         validation.add(Rollout.collate(samples, [[0.0]] * len(samples), scores, len(batch[0][1])))
     return validation.metrics()
@@ -56,3 +58,15 @@ def test_validation_has_its_own_sampling_and_rewards_and_logs_the_names_that_it_
     assert logged["val/x/v1.0/score"] == pytest.approx(sum(lengths[:6]) / 6)
     assert logged["val/a_b_/pass@3"] == (max(lengths[6:]) >= 7)
     assert run.column("reward/score")[0] <= 1
+
+
+def test_copies_of_a_prompt_count_once_in_a_standard_error(fit):
+    def errors(copies):
+        problems = [{"prompt": letter, "answer": str(at % 3)} for at, letter in enumerate("abcd")]
+        rows = [row | {"extra_info": {"index": copy}} for copy in range(copies) for row in problems]
+        data = {"train_files": rows, "val_files": rows, "prompts_per_iteration": len(rows)}
+        with pytest.warns(UserWarning, match="training prompts too"):
+            run = fit(data=data | {"rewards": [lambda ground_truth: float(ground_truth)]}, max_steps=1)
+        return [run.column(f"{section}/score_stderr")[0] for section in ("val", "reward")]
+
+    assert errors(8) + errors(1) == pytest.approx([stdev([0, 1, 2, 0]) / 2] * 4)

@@ -1,0 +1,35 @@
+"""Finds out what `configure_optimizers` gave, which a subclass may have overridden, and steps its schedulers."""
+
+from lightning.pytorch import Trainer
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from lit_rlhf.errors import UsageError, warn
+
+
+def optimizers_of(network: nn.Module, name: str, trainer: Trainer) -> list[Optimizer]:
+    """Several may share a network, as Muon and AdamW do, and one may hold several networks."""
+    own = set(network.parameters())
+    found = [each for each in trainer.optimizers if any(own.intersection(g["params"]) for g in each.param_groups)]
+    if not found:
+        raise UsageError(f"configure_optimizers gave no optimizer for the weights of self.{name}.")
+    return found
+
+
+def has_scheduler(optimizer: Optimizer, trainer: Trainer) -> bool:
+    return any(config.scheduler.optimizer is optimizer for config in trainer.lr_scheduler_configs)
+
+
+def step_schedulers(trainer: Trainer) -> None:
+    """After an iteration, which is their step. Under manual optimization, Lightning leaves this to the module."""
+    for config in trainer.lr_scheduler_configs:
+        if isinstance(config.scheduler, ReduceLROnPlateau):
+            warn("Lightning drops the monitor of ReduceLROnPlateau here, so step it yourself, through lr_schedulers().")
+            continue
+        if config.interval == "step":
+            is_due = trainer.global_step % config.frequency == 0
+        else:
+            is_due = trainer.is_last_batch and (trainer.current_epoch + 1) % config.frequency == 0
+        if is_due:
+            trainer.lightning_module.lr_scheduler_step(config.scheduler, None)

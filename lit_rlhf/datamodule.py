@@ -3,35 +3,35 @@
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
 from lightning.pytorch import LightningDataModule
 
-from lit_rlhf.engines import Engine, Sampling, TorchEngine, VLLMEngine
+from lit_rlhf.engines import Engine, Sampling, TorchEngine
+from lit_rlhf.engines.default import engine_for_gpus
 from lit_rlhf.engines.sampler import Sampler
-from lit_rlhf.engines.vllm_options import vllm_is_installed
 from lit_rlhf.errors import UsageError, require_between, require_choice, require_positive
-from lit_rlhf.host import PolicyHost
+from lit_rlhf.events import Baseline
+from lit_rlhf.host import TEACHER, PolicyHost, Student
 from lit_rlhf.models.loading import context_length, load_causal_config, load_tokenizer, stop_token_ids
 from lit_rlhf.parallel.stopwatch import Stopwatch
 from lit_rlhf.prompts.batches import PromptBatch, TrainingBatches, ValidationBatches
 from lit_rlhf.prompts.columns import Columns
 from lit_rlhf.prompts.encoding import OVERLONG_CHOICES, PromptEncoder
-from lit_rlhf.prompts.files import as_sources
+from lit_rlhf.prompts.files import Files, as_sources, held_out_files
 from lit_rlhf.prompts.loading import load_prompts
 from lit_rlhf.rewards import FunctionReward, Reward
-from lit_rlhf.rewards.mix import RewardMix
+from lit_rlhf.rewards.mix import RewardMix, Unscored
 from lit_rlhf.rollout import Rollout
 from lit_rlhf.sampling import settings
+from lit_rlhf.sampling.experiments import Experiments
 from lit_rlhf.sampling.responding import Recipe, Responder, collate
 from lit_rlhf.sampling.rounds import Rounds
 from lit_rlhf.sampling.shaping import Shaping
 from lit_rlhf.sampling.turns import load_rollout_function
 from lit_rlhf.truncation import Truncation
 
-Files = Sequence[str | Path] | str | Path | None
 Rewards = Sequence[Reward | Callable[..., Any]]
 
 
@@ -74,6 +74,7 @@ class RolloutDataModule(LightningDataModule):
         val_max_new_tokens: The longest response in validation, in tokens. By default `max_new_tokens`.
         val_rewards: What scores a response in validation. By default `rewards`.
         val_pass_score: The score from which a response counts as passed, for pass@k.
+        test_files: The prompts of `Trainer.test` and `Trainer.predict`. By default `val_files`.
     """
 
     def __init__(
@@ -112,6 +113,7 @@ class RolloutDataModule(LightningDataModule):
         val_max_new_tokens: int | None = None,
         val_rewards: Rewards = (),
         val_pass_score: float = 1.0,
+        test_files: Files = None,
     ) -> None:
         super().__init__()
         require_positive(prompts_per_iteration=prompts_per_iteration, samples_per_prompt=samples_per_prompt)
@@ -122,7 +124,8 @@ class RolloutDataModule(LightningDataModule):
         require_between(0, val_temperature=val_temperature, resample_flat_groups=resample_flat_groups)
         require_choice("overlong_prompts", overlong_prompts, OVERLONG_CHOICES)
 
-        self.train_files, self.val_files = as_sources(train_files), as_sources(val_files)
+        self._before_batch: tuple[int, dict[str, int], dict[str, float]] | None = None
+        self.train_files, self.val_files, self.test_files = map(as_sources, (train_files, val_files, test_files))
         self.columns = Columns(prompt_column, ground_truth_column, file_encoding)
         self.chat, self.system_prompt, self.chat_template_args = chat, system_prompt, chat_template_args or {}
         self.max_prompt_tokens, self.overlong_prompts, self.shuffle = max_prompt_tokens, overlong_prompts, shuffle
@@ -137,21 +140,24 @@ class RolloutDataModule(LightningDataModule):
         self.engine, self._chooses_engine = engine or TorchEngine(), engine is None
         self.rollout_function = None if rollout_function is None else load_rollout_function(rollout_function)
 
-        self.mix = _mix(rewards)
+        self.mix, self._has_rewards, self._val_temperature = _mix(rewards), bool(rewards), val_temperature
         self.val_mix = _mix(val_rewards) if val_rewards else self.mix
         self.shaping = Shaping(mask_truncated, clip_scores, normalize_scores)
         self.rounds = Rounds(self.shaping, resample_flat_groups, resample_by)
         self._prepared_for: tuple[PolicyHost, str] | None = None
         self._responder: Responder | None = None
 
-    def prepare(self, host: PolicyHost, stage: str = "fit") -> None:
+    def prepare(self, host: Any, stage: str = "fit") -> None:
         """Read and check all that needs no weights. `setup` does this, unless it was done before."""
         if self._prepared_for == (host, stage):
             return
+        if not isinstance(host, PolicyHost):
+            raise UsageError("RolloutDataModule needs an RLHFModule, or a module that is a lit_rlhf.host.PolicyHost.")
         fitting = stage == "fit"
-        if not (self.train_files if fitting else self.val_files):
-            raise UsageError(f"data.{'train' if fitting else 'val'}_files is not set.")
-        self.host = host
+        held_out = held_out_files(stage, self.train_files, self.val_files, self.test_files)
+        self.host, teacher = host, host.teacher_source if isinstance(host, Student) else None
+        if isinstance(host, Student) and teacher and not self._has_rewards:
+            self._leave_scores_to(host)
         self.plan = host.plan_rollouts(self.prompts_per_iteration, self.samples_per_prompt)
         self.rounds.check(self.plan.samples_per_prompt, [reward.name for reward in self.mix.rewards])
 
@@ -159,22 +165,24 @@ class RolloutDataModule(LightningDataModule):
         self.tokenizer = load_tokenizer(host.policy_source)
         stop_ids = stop_token_ids(host.policy_source, self.tokenizer)
         self.sampling, self.val_sampling = (replace(s, stop_ids=stop_ids) for s in (self.sampling, self.val_sampling))
-        responses = [self.sampling] * fitting + [self.val_sampling] * bool(self.val_files)
-        room = settings.Room(context_length(config), max(each.max_new_tokens for each in responses))
+        responses = [self.sampling] * fitting + [self.val_sampling] * bool(held_out)
+        contexts = [context_length(config), context_length(load_causal_config(teacher)) if teacher else None]
+        room = settings.Room(min(filter(None, contexts), default=None), max(each.max_new_tokens for each in responses))
         limit, vocabulary = room.for_prompt(self.max_prompt_tokens), config.get_text_config().vocab_size
         options = (self.chat, self.system_prompt, limit, self.overlong_prompts, self.chat_template_args, vocabulary)
         encoder = PromptEncoder(self.tokenizer, *options)
-        prompts = load_prompts(self.train_files if fitting else [], self.val_files, self.columns, encoder)
+        prompts = load_prompts(self.train_files if fitting else [], held_out, self.columns, encoder)
+        self._training_kinds = prompts.to_check[len(prompts.val) :]
         checked = {self.mix: prompts.to_check}
         if self.val_mix is not self.mix:
-            checked = {self.mix: prompts.to_check[len(prompts.val) :], self.val_mix: prompts.val}
+            checked = {self.mix: self._training_kinds, self.val_mix: prompts.val}
         self._mixes = [mix for mix, its_prompts in checked.items() if its_prompts]
         for mix in self._mixes:
             mix.check(checked[mix])
 
         self.encoder, seed = prompts.encoder, int(os.environ.get("PL_GLOBAL_SEED", 0))
         train, val = (part.through(self.encoder.encode) for part in (prompts.train, prompts.val))
-        self.train_batches = TrainingBatches(train, self.prompts_per_iteration, seed, self.shuffle)
+        self.train_batches = TrainingBatches(train, self.prompts_per_iteration, seed, self.shuffle, prompts.digest)
         val_size = self.prompts_per_iteration * self.plan.samples_per_prompt // self.val_samples_per_prompt
         self.val_batches = ValidationBatches(val, max(val_size, 1))
         has_turns = self.rollout_function is not None
@@ -184,25 +192,45 @@ class RolloutDataModule(LightningDataModule):
         self.engine.check(host.policy_source, self.longest)
         self._prepared_for = (host, stage)
 
+    def _leave_scores_to(self, student: Student) -> None:
+        student.learn_from_teacher_alone()
+        if self.rounds.extra:
+            raise UsageError("resample_flat_groups needs rewards. With a teacher alone, set it to 0.")
+        shares_rewards, self.mix = self.val_mix is self.mix, RewardMix([Unscored(TEACHER)])
+        if shares_rewards:
+            self.val_mix = self.mix
+        if shares_rewards and self._val_temperature is None:  # only samples estimate a KL
+            self.val_sampling = replace(self.val_sampling, temperature=self.sampling.temperature)
+
     def setup(self, stage: str) -> None:
         assert self.trainer is not None
-        host = self.trainer.lightning_module
-        if not isinstance(host, PolicyHost):
-            raise UsageError("RolloutDataModule needs an RLHFModule, or a module that is a lit_rlhf.host.PolicyHost.")
-        self.prepare(host, stage)
+        self.prepare(self.trainer.lightning_module, stage)
         self.device = self.trainer.strategy.root_device
-        if self._chooses_engine and self.device.type == "cuda" and vllm_is_installed():
-            self.engine, self._chooses_engine = VLLMEngine(), False
+        if self._chooses_engine and self.device.type == "cuda":
+            self.engine, self._chooses_engine = engine_for_gpus(), False
         if self.trainer.world_size % self.engine.ranks_per_replica:
             raise UsageError(f"The engine's tensor_parallel_size does not divide the {self.trainer.world_size} ranks.")
         if not self.val_batches:
             self.trainer.limit_val_batches = 0
+        for mix in self._mixes:
+            mix.reset()
+        self.lab = Experiments(
+            Recipe(self.sampling, self.plan.samples_per_prompt, self.mix, self.plan.greedy_baseline),
+            Recipe(self.val_sampling, self.val_samples_per_prompt, self.val_mix),
+            self.train_batches,
+            self.val_batches,
+            lambda: (self._started(), Stopwatch(self.device)),
+            has_environment=self.rollout_function is not None,
+            training_prompts=self._training_kinds,
+        )
 
     def train_dataloader(self) -> TrainingBatches:
         return self.train_batches
 
     def val_dataloader(self) -> ValidationBatches:
         return self.val_batches
+
+    test_dataloader = predict_dataloader = val_dataloader
 
     @torch.inference_mode(False)  # the engine outlives a validation, and could not take new weights after
     @torch.no_grad()
@@ -211,15 +239,30 @@ class RolloutDataModule(LightningDataModule):
         respond, watch = self._started(), Stopwatch(self.device)
         for mix in self._mixes:
             mix.set_progress(*settings.progress(self.trainer, len(self.train_batches)))
+        step = self.trainer.global_step if self.trainer else 0
         if batch.for_training:
-            recipe = Recipe(self.sampling, self.plan.samples_per_prompt, self.mix, self.plan.greedy_baseline)
-            return self.rounds(batch, self.train_batches, respond, recipe, watch)
-        recipe = Recipe(self.val_sampling, self.val_samples_per_prompt, self.val_mix)
-        return collate(respond(batch, recipe, watch), recipe, seconds=watch.seconds, pass_score=self.val_pass_score)
+            self._before_batch = step, self.train_batches.state_dict(), self.shaping.state_dict()
+            rollout = self.rounds(batch, self.train_batches, respond, self.lab.training, watch)
+            self.lab.note_training(rollout, step)
+            return rollout
+        recipe = self.lab.validation
+        rollout = collate(respond(batch, recipe, watch), recipe, seconds=watch.seconds, pass_score=self.val_pass_score)
+        self.lab.note_validation(rollout, step)
+        return rollout
 
-    def on_rollback(self, *_: Any) -> None:
+    def take_back_batch(self, step: int) -> None:
+        """Before a save after an error, so that a batch which was never learnt from comes again."""
+        if self._before_batch is not None and self._before_batch[0] == step:
+            self.train_batches.load_state_dict(self._before_batch[1])
+            self.shaping.load_state_dict(self._before_batch[2])
+
+    def on_rollback(self, trainer: Any, module: Any, step: int) -> None:
+        self.lab.archive.forget_after(step)
         if self._responder is not None:
             self._responder.sampler.discard_ahead()
+
+    def on_new_baseline(self, baseline: Baseline) -> None:
+        self.lab.archive.restart(baseline)
 
     def teardown(self, stage: str) -> None:
         if self._responder is not None:
@@ -232,14 +275,25 @@ class RolloutDataModule(LightningDataModule):
         self.teardown("")  # Lightning skips that after an error
 
     def state_dict(self) -> dict[str, Any]:
-        return {"batches": self.train_batches.state_dict(), "shaping": self.shaping.state_dict()}
+        parts: dict[str, Any] = {"batches": self.train_batches, "shaping": self.shaping, "lab": self.lab}
+        rewards = {name: state for name, reward in self._rewards.items() if (state := reward.state_dict())}
+        return {name: part.state_dict() for name, part in parts.items()} | {"rewards": rewards}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if self.trainer is not None and self.trainer.state.fn == "fit":
             if self.trainer.max_epochs not in (None, -1):
                 self.train_batches.require_same_epochs(state_dict["batches"])
             self.train_batches.load_state_dict(state_dict["batches"])
+            if "lab" in state_dict:
+                self.lab.load_state_dict(state_dict["lab"], getattr(self.trainer, "lift_remedies", False))
         self.shaping.load_state_dict(state_dict["shaping"])
+        for name in self._rewards.keys() & state_dict.get("rewards", {}).keys():
+            self._rewards[name].load_state_dict(state_dict["rewards"][name])
+
+    @property
+    def _rewards(self) -> dict[str, Reward]:
+        mixes = {"validation": self.val_mix, "training": self.mix}
+        return {f"{stage}/{reward.name}": reward for stage, mix in mixes.items() for reward in mix.rewards}
 
     def _started(self) -> Responder:
         """The engine starts last: vLLM may patch transformers' classes, and sizes itself by the free memory."""

@@ -7,7 +7,8 @@ from typing import Literal
 
 import torch
 
-from lit_rlhf.host import ModelSource, Weights
+from lit_rlhf.engines.trainer_memory import TrainerMemory
+from lit_rlhf.host import Adapter, ModelSource, Weights
 from lit_rlhf.rollout import TokenIds
 from lit_rlhf.truncation import Truncation
 
@@ -44,6 +45,8 @@ class Engine(ABC):
     offload_trainer = False  # whether it needs the trainer's device memory while it starts and samples
     overlap = False  # whether `generate` is to run in a thread, one batch ahead of the trainer
     holds_weights = True  # False while `rest` has dropped them
+    trainer_memory = TrainerMemory()  # that it must leave free; set before `start`
+    policy_adapter: Adapter | None = None  # for an engine that takes it unmerged; set before `start`
 
     def check(self, source: ModelSource, longest: int) -> None:  # noqa: B027
         """Raise `UsageError` if it cannot work. This comes first, before any weights load."""

@@ -1,13 +1,16 @@
 """Drives an engine on every rank: new weights before it samples, memory while it does, and overlap."""
 
+import inspect
 import math
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 
 import torch
+from lightning.pytorch import LightningModule
 
 from lit_rlhf.engines.base import Completion, Engine, Request, Sampling
+from lit_rlhf.engines.trainer_memory import TrainerMemory
 from lit_rlhf.errors import UsageError
 from lit_rlhf.host import PolicyHost
 from lit_rlhf.parallel import ranks
@@ -20,6 +23,11 @@ class Sampler:
         self.engine, self.host = engine, host
         self._offloads = engine.offload_trainer and device.type != "cpu"
         self._ahead: tuple[Sequence[Request], Future[list[Completion]]] | None = None
+        # A host of the user's may have neither `keep_policy` nor `adapter`.
+        self._parks_early = self._offloads and "keep_policy" in inspect.signature(host.offloaded).parameters
+        engine.policy_adapter = getattr(host.policy_weights(), "adapter", lambda: None)()
+        if isinstance(host, LightningModule):
+            engine.trainer_memory = TrainerMemory.of(host, device)
         with self._room():
             engine.start(host.policy_source, device, longest)
 
@@ -30,18 +38,27 @@ class Sampler:
     @contextmanager
     def ready(self, watch: Stopwatch, new_weights: bool) -> Iterator[None]:
         """Inside, the engine has the policy's weights and its memory. Call `take_ahead` first."""
-        if new_weights or not self.engine.holds_weights:
-            with watch("weight_sync"):
-                self.engine.load_weights(self.host.policy_weights())
-        with watch("sampling"), self._room():
-            if self.engine.ranks_per_replica > 1:  # one without room would leave its fellows waiting inside the engine
-                ranks.gather(self.engine.wake)
-            yield
+        with ExitStack() as early_room:
+            if new_weights or not self.engine.holds_weights:
+                with watch("weight_sync"):
+                    if self._parks_early:  # the engine's weights wake now, and need the room of all but the policy
+                        early_room.enter_context(self._room(keep_policy=True))
+                    self.engine.load_weights(self.host.policy_weights())
+            with watch("sampling"), early_room.pop_all(), self._room():
+                if self.engine.ranks_per_replica > 1:  # one without room would leave its fellows waiting in the engine
+                    ranks.gather(self.engine.wake)
+                yield
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
-        """Every rank passes all requests, samples its share of them, and gets all completions."""
-        together = self.engine.ranks_per_replica
-        return _finite(ranks.share_out(requests, lambda share: self.engine.generate(share, sampling), together))
+        """Every rank passes all requests, and gets the completions of its own share."""
+        rows = range(len(requests))
+        replicas, own = ranks.own_share(rows, self.engine.ranks_per_replica), ranks.own_share(rows)
+
+        def sample() -> list[Completion]:
+            completions = self.engine.generate([requests[row] for row in replicas], sampling)
+            return _finite([done for row, done in zip(replicas, completions, strict=True) if row in own])
+
+        return ranks.on_each(sample)
 
     def begin(self, requests: Sequence[Request], sampling: Sampling) -> None:
         """Start on the next batch with the weights that the engine has now. The thread makes no collective."""
@@ -54,7 +71,7 @@ class Sampler:
             self._ahead = (), self._ahead[1]
 
     def take_ahead(self, requests: Sequence[Request]) -> list[Completion] | None:
-        """Their completions, if `begin` was given these requests.
+        """The completions of this rank's share, if `begin` was given these requests.
 
         It waits until no rank is sampling, so that new weights cannot change a batch midway.
         """
@@ -65,7 +82,7 @@ class Sampler:
             ranks.gather(lambda: bool(wait([future])))
             return None
         self._ahead = None
-        return _finite(ranks.share_out(requests, lambda _: future.result()))
+        return ranks.on_each(lambda: _finite(future.result()))
 
     def close(self) -> None:
         """vLLM wakes in order to shut down, which on several ranks it never does."""
@@ -73,8 +90,8 @@ class Sampler:
             self.engine.close()
 
     @contextmanager
-    def _room(self) -> Iterator[None]:
-        with self.host.offloaded() if self._offloads else nullcontext():
+    def _room(self, **how: bool) -> Iterator[None]:
+        with self.host.offloaded(**how) if self._offloads else nullcontext():
             try:
                 yield
             finally:

@@ -7,6 +7,7 @@ from itertools import groupby
 import torch
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 from transformers import (
     AutoModelForCausalLM,
     Cache,
@@ -17,6 +18,7 @@ from transformers import (
 )
 from transformers.initialization import no_init_weights
 
+from lit_rlhf.engines.adapters import attach_adapter
 from lit_rlhf.engines.base import Completion, Engine, Request, Sampling
 from lit_rlhf.engines.drawing import Draws
 from lit_rlhf.engines.kv_cache import KVCache
@@ -24,6 +26,7 @@ from lit_rlhf.errors import require_choice, require_positive, warn
 from lit_rlhf.host import ModelSource, Weights
 from lit_rlhf.models.attention import use_own_attention
 from lit_rlhf.models.loading import fuse_activations, load_config, load_tokenizer
+from lit_rlhf.models.norms import shorten_norms
 from lit_rlhf.models.onednn import laid_out_for_decoding
 from lit_rlhf.parallel.grid import active_grid
 from lit_rlhf.parallel.transfer import indices
@@ -65,8 +68,11 @@ class TorchEngine(Engine):
                 load_config(source), dtype=self.dtype, trust_remote_code=source.trust_remote_code
             )
         self.model.tie_weights()
+        self._adapter_hooks: list[RemovableHandle] = []
         use_own_attention(self.model)
         fuse_activations(self.model)
+        if device.type == "cpu":
+            shorten_norms(self.model)
         self.model.eval().requires_grad_(False)
         # The model's own defaults, such as a repetition penalty, would bend the distribution.
         self.model.generation_config = GenerationConfig()
@@ -81,6 +87,11 @@ class TorchEngine(Engine):
             warn(f"{self.model.config.model_type} has no standard KV cache; sampling one prompt at a time.")
 
     def load_weights(self, weights: Weights) -> None:
+        if self.policy_adapter and self.dtype != torch.float32:  # in which a merge is faster, and loses nothing
+            for hook in self._adapter_hooks:
+                hook.remove()
+            self._adapter_hooks = attach_adapter(self.model, weights.lora_factors(), self.device, self.dtype)
+            weights = weights.base()
         own, filled = self.model.state_dict(keep_vars=True), set()
         for name, tensor in weights.live():
             if id(own[name]) in filled:  # tied in the config, but not in the policy's checkpoint
@@ -91,7 +102,7 @@ class TorchEngine(Engine):
             filled.add(id(own[name]))
         self.model.to(self.device)  # buffers, such as rotary frequencies
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
         if not requests:
             return []

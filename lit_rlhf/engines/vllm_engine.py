@@ -1,24 +1,38 @@
 """vLLM inside the trainer's processes."""
 
+import gc
 import os
 import socket
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import asdict
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from lightning.pytorch.utilities.seed import isolate_rng
 
+from lit_rlhf.engines.adapters import AdapterSync
 from lit_rlhf.engines.base import Completion, Engine, Request, Sampling
-from lit_rlhf.engines.vllm_options import require_vllm, sampling_options, to_completion
+from lit_rlhf.engines.vllm_lora import LoadedAdapter, lora_arguments, lora_obstacle, running_obstacle
+from lit_rlhf.engines.vllm_options import (
+    automatic_share,
+    forget_import_errors,
+    require_vllm,
+    sampling_options,
+    to_completion,
+)
 from lit_rlhf.errors import EngineError, UsageError, first_line, require_between, require_choice, require_positive
-from lit_rlhf.host import ModelSource, Weights
+from lit_rlhf.host import Adapter, LoraFactors, ModelSource, Weights
+from lit_rlhf.lightning_internals import keep_cublas_workspaces
+from lit_rlhf.models.adapter_source import base_of
 from lit_rlhf.models.matmul import exact_products
 from lit_rlhf.parallel import ranks
+from lit_rlhf.parallel.device_peak import PEAK
 
 CPU_CACHE_BYTES = 2**30
+_CPU_SHARE = 0.4  # of the host's memory; it sizes nothing, as the cache is given in bytes
 _ROOM = "Lower gpu_memory_utilization, set offload_trainer, or use TorchEngine."
 
 # The trainer depends on these; the others pass through.
@@ -30,7 +44,8 @@ class VLLMEngine(Engine):
     """Samples with vLLM on the trainer's own devices. Weights go from the shards to it a layer at a time.
 
     Args:
-        gpu_memory_utilization: The share of each GPU that vLLM takes while it samples.
+        gpu_memory_utilization: The share of each GPU that vLLM takes while it samples. By default, what is free and
+            the trainer will not need.
         tensor_parallel_size: Ranks that hold one engine together.
         dtype: `float32`, `bfloat16`, `float16`, or `auto` for bfloat16 on a GPU (float16 on one that lacks it)
             and float32 on a CPU.
@@ -42,7 +57,7 @@ class VLLMEngine(Engine):
     def __init__(
         self,
         *,
-        gpu_memory_utilization: float = 0.4,
+        gpu_memory_utilization: float | None = None,
         tensor_parallel_size: int = 1,
         dtype: str = "auto",
         sleep: bool = True,
@@ -60,7 +75,8 @@ class VLLMEngine(Engine):
         self.dtype_name, self.sleep, self.offload_trainer = dtype, sleep, offload_trainer
         self.options = options or {}
         self.llm: Any = None
-        self._cache_is_awake = True
+        self._loaded: LoadedAdapter | None = None
+        self._cache_is_awake, self._share = True, gpu_memory_utilization or _CPU_SHARE
 
     def check(self, source: ModelSource, longest: int) -> None:
         require_vllm("VLLMEngine")
@@ -69,12 +85,19 @@ class VLLMEngine(Engine):
         on_gpu = device.type != "cpu"
         self._device, self._sleeps = device, self.sleep and on_gpu
         self.dtype = _usual_dtype(device) if self.dtype_name == "auto" else getattr(torch, self.dtype_name)
+        _set_environment()
+        obstacle = lora_obstacle(self.policy_adapter, source, device, self.dtype) if self.policy_adapter else None
         if self.llm is None:
             if on_gpu:
+                keep_cublas_workspaces()
+                self._share = self.gpu_memory_utilization or min(ranks.gather(self._free_share))
                 ranks.gather(self._require_room)
             self._shares_group = dist.is_initialized()  # or else vLLM makes a process group of its own
-            _set_environment()
-            self.llm = _build(self._arguments(source, device, longest), device)
+            lora = lora_arguments(self.policy_adapter) if self.policy_adapter and not obstacle else {}
+            self.llm = _build(lora | self._arguments(source, device, longest), device)
+        if self.policy_adapter and not obstacle:
+            obstacle = running_obstacle(self.policy_adapter, self.llm)
+        self._sync = AdapterSync(self.policy_adapter, self.dtype, obstacle)
         if (room := self.llm.model_config.max_model_len) < longest:  # by an option, or in an earlier stage
             raise UsageError(
                 f"vLLM was started for {room} tokens, and this run needs {longest}. Set max_model_len in its options."
@@ -82,10 +105,9 @@ class VLLMEngine(Engine):
 
     def load_weights(self, weights: Weights) -> None:
         if not self.holds_weights:
-            ranks.gather(lambda: self._wake("weights"))
-            self.holds_weights = True
-        # One iterator over all of them: vLLM resets every layer at each call.
-        self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights.saved()})
+            ranks.gather(self._wake_weights)
+        self._drop_adapter()
+        self._sync.send(weights, self._reload, self._add_adapter)
         if False in ranks.gather(self.llm.reset_prefix_cache):
             raise EngineError("vLLM did not clear its prefix cache, which holds the old weights' keys and values.")
 
@@ -101,9 +123,9 @@ class VLLMEngine(Engine):
         prompts = [{"prompt_token_ids": list(request.prompt)} for request in requests]
         reads_text = bool(sampling.stop_strings)
         options = [SamplingParams(**sampling_options(request, sampling), detokenize=reads_text) for request in requests]
-        outputs = (
-            [result.outputs[0] for result in self.llm.generate(prompts, options, use_tqdm=False)] if prompts else []
-        )
+        lora = self._loaded and self._loaded.request
+        results = self.llm.generate(prompts, options, use_tqdm=False, lora_request=lora) if prompts else []
+        outputs = [result.outputs[0] for result in results]
         return [
             to_completion(
                 output.token_ids,
@@ -117,10 +139,13 @@ class VLLMEngine(Engine):
         if self._sleeps and self.holds_weights and self.llm is not None:
             self.llm.sleep(level=2)  # drops the weights too, which are about to change
             self.holds_weights = self._cache_is_awake = False
+            self._count_unmapped()
 
     def close(self) -> None:
+        self._drop_adapter()
         if self.llm is None:
             return
+        forget_import_errors()
         # A shutdown destroys the default process group, whoever made it.
         if self._shares_group or not self._wake_for_shutdown():
             _KEPT_ALIVE.append(self.llm)
@@ -128,21 +153,56 @@ class VLLMEngine(Engine):
             self.llm.llm_engine.engine_core.shutdown()
             self.llm, self.holds_weights, self._cache_is_awake = None, True, True
 
+    def _reload(self, weights: Weights) -> None:
+        # One iterator over all of them: vLLM resets every layer at each call.
+        self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights.saved()})
+
+    def _add_adapter(self, adapter: Adapter, factors: LoraFactors) -> str | None:
+        def add() -> str | None:
+            self._loaded = LoadedAdapter(self.llm, adapter, factors, self.dtype)
+            return self._loaded.obstacle
+
+        if obstacle := next(filter(None, ranks.gather(add)), None):
+            self._drop_adapter()
+        return obstacle
+
+    def _drop_adapter(self) -> None:
+        if self._loaded is not None:
+            self._loaded.close()
+            self._loaded = None
+
+    def _wake_weights(self) -> None:
+        self._wake("weights")
+        self.holds_weights, self._sync.holds_base = True, False
+
     def _wake_for_shutdown(self) -> bool:
         """Whether there was room. Asleep, vLLM would unmap its memory twice, and fail the next engine with that."""
         with suppress(UsageError, RuntimeError):
             if not self._cache_is_awake:
                 self._require_room()
                 self.llm.wake_up()
+                self._count_unmapped()
             return True
         return False
+
+    def _free_share(self) -> float:
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info(self._device)
+        later = asdict(self.trainer_memory)
+        share = automatic_share(total, free, **later, sleep=self.sleep, offload_trainer=self.offload_trainer)
+        if not share:
+            raise UsageError(
+                f"The trainer leaves vLLM no memory on {self._device}: {free / total:.0%} of it is free. "
+                "Set offload_trainer, or use more GPUs or VLLMServerEngine."
+            )
+        return share
 
     def _require_room(self) -> None:
         """vLLM checks this too, but on each rank alone, while the others go on to wait for it."""
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info(self._device)
-        if free < self.gpu_memory_utilization * total:
-            wanted = f"{self.gpu_memory_utilization:.0%} of {self._device}"
+        if free < self._share * total:
+            wanted = f"{self._share:.0%} of {self._device}"
             raise UsageError(f"vLLM needs {wanted}, but {free / total:.0%} is free. {_ROOM}")
 
     def _wake(self, part: str) -> None:
@@ -151,6 +211,10 @@ class VLLMEngine(Engine):
             self.llm.wake_up(tags=[part])
         except RuntimeError as error:
             raise EngineError(f"vLLM could not take back its {part}: {first_line(error)}. {_ROOM}") from error
+        self._count_unmapped()
+
+    def _count_unmapped(self) -> None:
+        PEAK.set_unmapped(self._device, _sleeping_bytes())
 
     def _arguments(self, source: ModelSource, device: torch.device, longest: int) -> dict[str, Any]:
         defaults = {
@@ -159,14 +223,14 @@ class VLLMEngine(Engine):
             "max_model_len": longest,
             "generation_config": "vllm",
             "language_model_only": True,  # or a multimodal model needs its processor's files, and room for images
-            "gpu_memory_utilization": self.gpu_memory_utilization,
+            "gpu_memory_utilization": self._share,
         }
         if device.index and not self._shares_group:
             defaults["device_ids"] = [device.index]
         if device.type == "cpu":
             defaults |= {"enforce_eager": True, "block_size": 32, "kv_cache_memory_bytes": CPU_CACHE_BYTES}
         backend = "external_launcher" if self._shares_group else "uni"
-        ours = (source.name, self.dtype, self.ranks_per_replica, "processed_logprobs", backend, self._sleeps)
+        ours = (base_of(source).name, self.dtype, self.ranks_per_replica, "processed_logprobs", backend, self._sleeps)
         return defaults | self.options | dict(zip(_OURS, ours, strict=True))
 
 
@@ -174,6 +238,15 @@ def _usual_dtype(device: torch.device) -> torch.dtype:
     if device.type == "cpu":
         return torch.float32
     return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+
+
+def _sleeping_bytes() -> int:
+    """Those of torch's tensors whose memory vLLM has unmapped."""
+    from vllm.device_allocator.cumem import CuMemAllocator
+
+    segments = CuMemAllocator.instance.pointer_to_data if CuMemAllocator.instance else {}
+    asleep = {address for address, segment in segments.items() if segment.is_asleep}
+    return sum(each["allocated_size"] for each in torch.cuda.memory_snapshot() if each["address"] in asleep)
 
 
 def _set_environment() -> None:
@@ -192,7 +265,7 @@ def _set_environment() -> None:
 
 
 def _build(arguments: dict[str, Any], device: torch.device) -> Any:
-    """Start vLLM, and undo what that does to the process: seeds, matmul precision and `set_num_threads`."""
+    """Start vLLM, and undo what that does to the process: seeds, matmul precision, threads and a frozen heap."""
     set_num_threads, threads = torch.set_num_threads, torch.get_num_threads()
     local_rank = os.environ.get("LOCAL_RANK", "0")
     on_ranks = dist.is_initialized()  # asked first: in one process, vLLM makes a group of its own
@@ -210,6 +283,7 @@ def _build(arguments: dict[str, Any], device: torch.device) -> Any:
     except (ValueError, TypeError, RuntimeError, AssertionError) as error:
         raise UsageError(f"vLLM did not start: {' '.join(str(error).split()):.500}") from error
     finally:
+        gc.unfreeze()  # or the trainer, which is full of cycles, could never be collected
         torch.set_num_threads = set_num_threads
         set_num_threads(threads)
         if on_ranks:

@@ -3,21 +3,27 @@
 import threading
 import uuid
 from collections.abc import Sequence
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from functools import partial
 from pathlib import Path
 
 import torch
 
+from lit_rlhf.engines.adapters import AdapterSync
 from lit_rlhf.engines.base import Completion, Engine, Request, Sampling
 from lit_rlhf.engines.server_client import SERVE_COMMAND, ServerClient
+from lit_rlhf.engines.server_lora import ServedAdapter, server_obstacle
+from lit_rlhf.engines.threads import concurrently
 from lit_rlhf.engines.vllm_options import require_vllm, sampling_options, to_completion
 from lit_rlhf.engines.weight_transfer import FolderTransfer, NCCLTransfer
 from lit_rlhf.errors import EngineError, UsageError, require_between, require_choice, require_positive, warn
-from lit_rlhf.host import ModelSource, Weights
+from lit_rlhf.host import Adapter, ModelSource, Weights
+from lit_rlhf.models.adapter_source import base_of
 from lit_rlhf.models.loading import load_config
 from lit_rlhf.parallel import ranks
 
 _SHAPE_OPTIONS = ("model_type", "vocab_size", "hidden_size", "num_hidden_layers")
+_SERVER_INFO = "/server_info?config_format=json"
+_WATCH_SECONDS = 5.0
 
 
 class VLLMServerEngine(Engine):
@@ -31,7 +37,8 @@ class VLLMServerEngine(Engine):
         nccl_address: Rank 0's address as the servers see it. By default, the one that routes to them.
         api_key_env: The environment variable that holds the servers' API key.
         concurrency: Requests in flight from each rank.
-        timeout: Seconds to wait for one answer.
+        timeout: Seconds that a server may take to answer or to load weights. Sampling may take any time, as long
+            as the server answers other requests meanwhile.
         retries: Further tries of a failed request, after waits of 1, 2, 4... seconds.
     """
 
@@ -75,28 +82,41 @@ class VLLMServerEngine(Engine):
             if self.uses_nccl
             else FolderTransfer(self.servers, self.dtype, self.weights_dir)
         )
+        self._served = ServedAdapter(self.servers, self.dtype, self.weights_dir)
+        obstacle = (
+            ranks.on_rank_zero(partial(self._lora_obstacle, self.policy_adapter)) if self.policy_adapter else None
+        )
+        self._sync = AdapterSync(self.policy_adapter, self.dtype, obstacle)
 
     def load_weights(self, weights: Weights) -> None:
-        self.transfer.send(weights)
+        self._sync.send(weights, self.transfer.send, self._served.send)
         self._version = ranks.on_rank_zero(self._stamp)
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
         # A prompt's responses go to one server, whose prefix cache then computes it once.
         turn = {prompt: number for number, prompt in enumerate(dict.fromkeys(r.prompt for r in requests))}
-        pool = ThreadPoolExecutor(self.concurrency)
-        try:
-            servers = [self.servers[(turn[request.prompt] + ranks.rank()) % len(self.servers)] for request in requests]
-            futures = [pool.submit(_complete, *pair, sampling) for pair in zip(servers, requests, strict=True)]
-            for future in wait(futures, return_when=FIRST_EXCEPTION).done:
-                future.result()
-            self._require_stamp()
-            return [future.result() for future in futures]
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
+        servers = [self.servers[(turn[request.prompt] + ranks.rank()) % len(self.servers)] for request in requests]
+        calls = [partial(_complete, *pair, sampling, self._served.name) for pair in zip(servers, requests, strict=True)]
+        every = min(_WATCH_SECONDS, self.servers[0].timeout)
+        completions = concurrently(calls, self.concurrency, self._require_life, every)
+        self._require_stamp()
+        return completions
 
     def close(self) -> None:
+        self._served.close()
         self.transfer.close()
         self._cancelled.set()
+
+    def _lora_obstacle(self, adapter: Adapter) -> str | None:
+        obstacles = (server_obstacle(adapter, server.url, server.get(_SERVER_INFO)) for server in self.servers)
+        return next(filter(None, obstacles), None)
+
+    def _require_life(self) -> None:
+        """vLLM's engine answers these between two steps, so one that hangs does not. `/health` would still say yes."""
+        self._require_stamp()
+        for server in self.servers:
+            if server.get("/is_paused")["is_paused"]:
+                raise EngineError(f"The vLLM server {server.url} was paused while it sampled: another run uses it.")
 
     def _stamp(self) -> str:
         version = uuid.uuid4().hex
@@ -115,7 +135,7 @@ class VLLMServerEngine(Engine):
         """Refuse a server that the policy's weights would break, or whose log-probs mean something else."""
         server.get("/v1/models")  # the one route here that checks the API key
         try:
-            config = server.get("/server_info?config_format=json")["vllm_config"]
+            config = server.get(_SERVER_INFO)["vllm_config"]
             model = config["model_config"]
             mode, room, dtype = model["logprobs_mode"], model["max_model_len"], model["dtype"]
             served = ModelSource(model["model"], source.trust_remote_code)
@@ -129,7 +149,7 @@ class VLLMServerEngine(Engine):
             raise UsageError(
                 f"{server.url} takes {room} tokens, and this run needs {longest}. Raise its --max-model-len."
             )
-        if served.name != source.name:
+        if served.name != base_of(source).name:
             _compare_models(server, served, source)
         return getattr(torch, str(dtype).removeprefix("torch."))
 
@@ -144,9 +164,9 @@ def _compare_models(server: ServerClient, served: ModelSource, policy: ModelSour
             raise UsageError(f"{server.url} serves another model than {policy.name}: its {option} is {value}.")
 
 
-def _complete(server: ServerClient, request: Request, sampling: Sampling) -> Completion:
+def _complete(server: ServerClient, request: Request, sampling: Sampling, adapter: str | None) -> Completion:
     body = {"prompt": list(request.prompt), "return_token_ids": True, **sampling_options(request, sampling)}
-    reply = server.post("/v1/completions", body)
+    reply = server.post_and_wait("/v1/completions", body | ({"model": adapter} if adapter else {}))
     try:
         choice = reply["choices"][0]
         return to_completion(choice["token_ids"], choice["logprobs"]["token_logprobs"], choice["finish_reason"])

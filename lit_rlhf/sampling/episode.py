@@ -112,9 +112,9 @@ class Episode:
         prompt = replace(self.prompt, columns=self.columns)
         if not self._turns:
             raise UsageError("it let the policy write nothing. It must await episode.generate() while tokens are left.")
-        return Sample(
-            prompt, self.text, self.ids, self._truncated, tuple(self._from_policy), self._turns
-        ), self._logprobs
+        tagged = self._encoder.reasoning(prompt, without_stop_token(self.ids, self._sampling), self.text)
+        sample = Sample(prompt, self.text, self.ids, self._truncated, tuple(self._from_policy), self._turns, tagged)
+        return sample, self._logprobs
 
     def _extend(self, ids: TokenIds, logprobs: Sequence[float] | None) -> None:
         self.ids += ids

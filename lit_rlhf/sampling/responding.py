@@ -8,11 +8,12 @@ import torch
 
 from lit_rlhf.engines import Completion, Request, Sampling
 from lit_rlhf.engines.sampler import Sampler
+from lit_rlhf.parallel import ranks
 from lit_rlhf.parallel.stopwatch import Stopwatch
 from lit_rlhf.prompts.batches import PromptBatch, derive_seed
 from lit_rlhf.prompts.encoding import PromptEncoder, decode_response
 from lit_rlhf.rewards.mix import RewardMix
-from lit_rlhf.rollout import Origin, Prompt, Rollout, Sample, Scores
+from lit_rlhf.rollout import Origin, Outline, Prompt, Rollout, Sample, Scores
 from lit_rlhf.sampling.settings import without_stop_token
 from lit_rlhf.sampling.turns import Response, Turns
 
@@ -31,7 +32,8 @@ class Recipe:
 class Group:
     """One prompt's scored responses."""
 
-    responses: Sequence[Response]
+    outlines: Sequence[tuple[Prompt, Outline]]
+    responses: Sequence[Response]  # those of them that this rank holds
     scores: Sequence[Scores]
     greedy_score: float | None
     origin: Origin
@@ -41,7 +43,7 @@ class Responder:
     def __init__(
         self, sampler: Sampler, encoder: PromptEncoder, function: Callable[..., Any] | None, longest: int
     ) -> None:
-        self.sampler, self.tokenizer = sampler, encoder.tokenizer
+        self.sampler, self.encoder = sampler, encoder
         self._turns = None if function is None else Turns(function, encoder, sampler.generate, longest)
 
     def __call__(
@@ -59,12 +61,20 @@ class Responder:
             self.begin(following, recipe)
 
         with watch("scoring"):
-            scores = recipe.mix([sample for sample, _ in responses])
-            baseline = [score.total for score in recipe.mix([sample for sample, _ in greedy])] if greedy else None
+            outlines = _outlines(starts, responses)
+            scores = recipe.mix.score_shares([sample for sample, _ in responses], [prompt for prompt, _ in starts])
+            baseline = recipe.mix.score_shares([sample for sample, _ in greedy], batch.prompts) if greedy_starts else []
         origin = replace(self.sampler.origin, is_stale=early is not None)
+        held = dict(zip(ranks.own_share(range(len(starts))), responses, strict=True))
         return [
-            Group(responses[at : at + size], scores[at : at + size], baseline[row] if baseline else None, origin)
-            for row, at in enumerate(range(0, len(responses), size))
+            Group(
+                outlines[at : at + size],
+                [held[row] for row in range(at, at + size) if row in held],
+                scores[at : at + size],
+                baseline[group].total if baseline else None,
+                origin,
+            )
+            for group, at in enumerate(range(0, len(starts), size))
         ]
 
     @property
@@ -83,24 +93,30 @@ class Responder:
     def _respond(
         self, starts: Sequence[tuple[Prompt, int]], sampling: Sampling, early: list[Completion] | None = None
     ) -> list[Response]:
+        """Those of this rank's share."""
         if self._turns is not None:
             return self._turns(starts, sampling)
+        completions = self.sampler.generate(_requests(starts), sampling) if early is None else early
         responses: list[Response] = []
-        for (prompt, _), done in zip(starts, early or self.sampler.generate(_requests(starts), sampling), strict=True):
-            text = decode_response(self.tokenizer, prompt, without_stop_token(done.ids, sampling))
-            responses.append((Sample(prompt, text, done.ids, done.finish_reason == "length"), done.logprobs))
+        for (prompt, _), done in zip(ranks.own_share(starts), completions, strict=True):
+            said = without_stop_token(done.ids, sampling)
+            text = decode_response(self.encoder.tokenizer, prompt, said)
+            tagged = self.encoder.reasoning(prompt, said, text)
+            sample = Sample(prompt, text, done.ids, done.finish_reason == "length", with_think_tags=tagged)
+            responses.append((sample, done.logprobs))
         return responses
 
 
 def collate(groups: Sequence[Group], recipe: Recipe, **extras: Any) -> Rollout:
     size, sampling = recipe.samples_per_prompt, recipe.sampling
-    samples, logprobs = zip(*(response for group in groups for response in group.responses), strict=True)
+    responses = [response for group in groups for response in group.responses]
     greedy = [group.greedy_score for group in groups for _ in range(size)]
     return Rollout.collate(
-        samples,
-        logprobs,
+        [sample for sample, _ in responses],
+        [logprobs for _, logprobs in responses],
         [score for group in groups for score in group.scores],
         size,
+        [outline for group in groups for outline in group.outlines],
         greedy_scores=torch.tensor(greedy, dtype=torch.float64) if recipe.greedy_baseline else None,
         max_new_tokens=sampling.max_new_tokens,
         temperature=sampling.temperature or 1.0,
@@ -108,6 +124,16 @@ def collate(groups: Sequence[Group], recipe: Recipe, **extras: Any) -> Rollout:
         origin=max((group.origin for group in groups), key=lambda origin: origin.is_stale),
         **extras,
     )
+
+
+def _outlines(starts: Sequence[tuple[Prompt, int]], share: Sequence[Response]) -> list[tuple[Prompt, Outline]]:
+    """Of all ranks' responses. A prompt travels only where an episode has changed it."""
+    own = [
+        (None if sample.prompt is prompt else sample.prompt, Outline.of(sample, ranks.rank()))
+        for (prompt, _), (sample, _) in zip(ranks.own_share(starts), share, strict=True)
+    ]
+    pairs = zip(starts, ranks.join(own.copy), strict=True)
+    return [(changed or prompt, outline) for (prompt, _), (changed, outline) in pairs]
 
 
 def _starts(batch: PromptBatch, samples_per_prompt: int) -> list[tuple[Prompt, int]]:

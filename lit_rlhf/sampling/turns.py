@@ -53,7 +53,7 @@ class Turns:
         self._thread.start()
 
     def __call__(self, starts: Sequence[tuple[Prompt, int]], sampling: Sampling) -> list[Response]:
-        """A response for each prompt and seed. Every rank passes all, and gets all."""
+        """Every rank passes each response's prompt and seed, and gets the responses of its own share."""
         share = ranks.own_share(starts)
         episodes = _Episodes(self.function, [partial(Episode, *start, sampling, self.encoder) for start in share])
         answers: Sequence[Completion] = ()
@@ -65,7 +65,7 @@ class Turns:
             first = sum(map(len, asked[: ranks.rank()]))
             answers = self._answer([question for each in asked for question in each])
             answers = answers[first : first + len(asked[ranks.rank()])]
-        return [response for each in ranks.gather(episodes.responses) for response in each]
+        return episodes.responses()
 
     def close(self) -> None:
         """Cancel the episodes that an error left behind."""
@@ -90,7 +90,8 @@ class Turns:
                 batches.append((wanted, [row]))
         answers: dict[int, Completion] = {}
         for sampling, rows in batches:
-            answers |= zip(rows, self.generate([questions[row][0] for row in rows], sampling), strict=True)
+            own = self.generate([questions[row][0] for row in rows], sampling)
+            answers |= zip(rows, ranks.join(own.copy), strict=True)
         return [_cut(answers[row], wanted.max_new_tokens) for row, (_, wanted) in enumerate(questions)]
 
 

@@ -1,79 +1,30 @@
-"""What real vLLM cannot show on a CPU, or only slowly: sleep, NCCL, half precision and a flaky server."""
+"""What real vLLM cannot show on a CPU, or only slowly: sleep, a GPU's memory and half precision."""
 
-import json
-import threading
 from dataclasses import replace
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
 import pytest
 import torch
 from lightning.pytorch import Callback
-from transformers import AutoModelForCausalLM
 
-from lit_rlhf import UsageError
+from lit_rlhf import RLHFModule, RolloutDataModule, UsageError
 from lit_rlhf.callbacks import Rollback
 from lit_rlhf.conditions import Above
-from lit_rlhf.engines import Request, Sampling, TorchEngine, VLLMEngine, sampler, vllm_engine, vllm_options
-from lit_rlhf.engines.server_client import ServerClient
-from lit_rlhf.engines.weight_transfer import NCCLTransfer
-from lit_rlhf.host import ModelSource
-from lit_rlhf.models.weights import ModelWeights
+from lit_rlhf.engines import TorchEngine, VLLMEngine, sampler, vllm_engine, vllm_options
 from lit_rlhf.truncation import Truncation
-from tests.tiny import PROMPTS, Gradients
+from tests.engines.sleepy import GPU, SleepyLLM
+from tests.tiny import PROMPTS, Gradients, variety
 
 GRPO = {"algorithm": "grpo", "actor_lr": 3e-3}
-GPU = torch.device("cuda", 0)
 
 
-class SleepyLLM:
-    """vLLM's sleep protocol around a torch engine: level 2 loses the weights, and each part wakes apart."""
-
-    def __init__(self, source):
-        self.engine, self.asleep, self.naps = TorchEngine(), set(), 0
-        self.engine.start(source, torch.device("cpu"), 64)
-        self.llm_engine, self.is_shut_down = SimpleNamespace(engine_core=self), False
-        self.model_config = SimpleNamespace(max_model_len=64)
-
-    def shutdown(self):
-        assert not self.asleep
-        self.is_shut_down = True
-
-    def sleep(self, level):
-        assert level == 2 and not self.asleep
-        self.asleep, self.naps = {"weights", "kv_cache"}, self.naps + 1
-        for parameter in self.engine.model.parameters():
-            parameter.data = torch.zeros_like(parameter)
-
-    def wake_up(self, tags=("weights", "kv_cache")):
-        assert self.asleep >= set(tags)
-        self.asleep -= set(tags)
-
-    def collective_rpc(self, method, kwargs):
-        assert self.asleep == {"kv_cache"}
-        copies = [(name, tensor.clone()) for name, tensor in kwargs["weights_iterator"]]
-        self.engine.load_weights(SimpleNamespace(live=lambda: copies))
-
-    def reset_prefix_cache(self):
-        return True
-
-    def generate(self, prompts, options, use_tqdm):
-        assert not self.asleep
-        requests = [Request(tuple(p["prompt_token_ids"]), o.seed) for p, o in zip(prompts, options, strict=True)]
-        sampling = Sampling(options[0].max_tokens, temperature=options[0].temperature)
-        for done in self.engine.generate(requests, sampling):
-            steps = [{i: SimpleNamespace(logprob=p)} for i, p in zip(done.ids, done.logprobs, strict=True)]
-            yield SimpleNamespace(outputs=[SimpleNamespace(token_ids=done.ids, logprobs=steps, finish_reason="length")])
-
-
-@pytest.mark.usefixtures("vllm_policy")
+@pytest.mark.usefixtures("vllm_policy", "gpu")
 def test_a_sleeping_engine_and_an_offloaded_trainer_keep_their_weights(fit, monkeypatch):
     start, engines, parked = sampler.Sampler.__init__, [], []
 
     def start_as_on_a_gpu(self, engine, host, device, longest):
         engines.append(SleepyLLM(host.policy_source))
         monkeypatch.setattr(vllm_engine, "_build", lambda *_: engines[-1])
-        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (1, 2))
         start(self, engine, host, GPU, longest)
 
     def options(offload):
@@ -101,29 +52,12 @@ def test_a_sleeping_engine_and_an_offloaded_trainer_keep_their_weights(fit, monk
     torch.testing.assert_close(offloaded.weights(), plain.weights(), atol=0, rtol=0)
 
 
-@pytest.fixture
-def on_a_gpu(tiny, monkeypatch):
-    """Starts a `VLLMEngine` around a `SleepyLLM`, on a GPU that is half free and lacks bfloat16."""
-    monkeypatch.setattr(vllm_engine, "_build", lambda arguments, _: SleepyLLM(ModelSource(arguments["model"])))
-    monkeypatch.setattr(vllm_engine, "_set_environment", lambda: None)
-    monkeypatch.setattr(vllm_engine, "dist", SimpleNamespace(is_initialized=lambda: False))
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (1, 2))
-    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: including_emulation)
-
-    def start(longest=64):
-        engine = VLLMEngine()
-        engine.start(ModelSource(tiny()), GPU, longest)
-        return engine
-
-    return start
-
-
 @pytest.mark.parametrize("has_room", [True, False])
-def test_an_engine_is_never_shut_down_in_its_sleep(on_a_gpu, monkeypatch, has_room):
+def test_an_engine_is_never_shut_down_in_its_sleep(on_a_gpu, gpu, has_room):
     engine = on_a_gpu()
     llm = engine.llm
     engine.rest()
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (int(has_room), 2))
+    gpu.free *= has_room
     engine.close()
     assert (llm.is_shut_down, bool(llm.asleep)) == (has_room, not has_room)
 
@@ -193,70 +127,15 @@ def test_without_vllm_the_message_gives_the_install_command(fit, monkeypatch):
         fit(data={"engine": VLLMEngine()})
 
 
-@pytest.fixture
-def stand_in():
-    """A server on loopback that notes each request, and fails with the statuses in `failures` first."""
-    state = SimpleNamespace(calls=[], failures=[])
+def test_a_gpu_without_vllm_is_told_of_it_once_unless_the_engine_was_chosen(tiny, monkeypatch, usage_warnings):
+    monkeypatch.setattr(vllm_options, "find_spec", lambda name: None)
+    trainer = SimpleNamespace(lightning_module=RLHFModule(tiny()), strategy=SimpleNamespace(root_device=GPU))
+    trainer.world_size = 1
 
-    class Handler(BaseHTTPRequestHandler):
-        def answer(self):
-            body = self.rfile.read(int(self.headers.get("Content-Length") or 0))
-            state.calls.append((self.path.partition("?")[0], json.loads(body or "null")))
-            self.send_response(state.failures.pop(0) if state.failures else 200)
-            self.end_headers()
-            self.wfile.write(b'{"success": true, "world_size": 2}')
-
-        do_GET = do_POST = answer
-
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        state.client = ServerClient(f"http://127.0.0.1:{server.server_port}/v1/", "NOT_SET", timeout=30, retries=1)
-        yield state
-        server.shutdown()
-
-
-@pytest.mark.parametrize(
-    ("failures", "tries", "message"),
-    [([503], 2, None), ([503, 500], 2, "tried 2 times: status 500"), ([404], 1, "VLLM_SERVER_DEV_MODE=1")],
-)
-def test_retries_are_bounded_and_only_for_the_servers_faults(stand_in, failures, tries, message):
-    stand_in.failures += failures
-    if message is None:
-        assert stand_in.client.post("/resume")["success"]
-    else:
-        with pytest.raises(UsageError, match=message):
-            stand_in.client.post("/resume")
-    assert len(stand_in.calls) == tries
-
-
-def test_nccl_transfer_drives_vllms_own_sender(stand_in, vllm_policy, monkeypatch):
-    from vllm.distributed.weight_transfer import nccl_engine
-
-    sent, model = [], AutoModelForCausalLM.from_pretrained(vllm_policy)
-    group = SimpleNamespace(broadcast=lambda tensor, **_: sent.append(tensor), destroy=lambda: None)
-    monkeypatch.setattr(nccl_engine, "open_trainer_endpoint", lambda info: group)
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda: None)
-    transfer = NCCLTransfer([stand_in.client], torch.bfloat16, address=None)
-
-    for _ in range(2):
-        transfer.send(ModelWeights(model))
-    transfer.close()
-
-    update = "pause start_weight_update update_weights finish_weight_update reset_prefix_cache resume "
-    routes = f"get_world_size init_weight_transfer_engine {update * 2} shutdown_weight_transfer_engine"
-    assert [path[1:] for path, _ in stand_in.calls] == routes.split()
-    meeting = nccl_engine.NCCLWeightTransferInitInfo(**stand_in.calls[1][1]["init_info"])
-    assert (meeting.master_address, meeting.world_size, meeting.rank_offset) == ("127.0.0.1", 3, 1)
-    announced = nccl_engine.NCCLWeightTransferUpdateInfo(**stand_in.calls[4][1]["update_info"])
-    assert announced.names == [name for name, _ in ModelWeights(model).saved()]
-    assert [list(tensor.shape) for tensor in sent] == announced.shapes * 2
-    assert torch.equal(sent[0], model.model.embed_tokens.weight.bfloat16())
-
-
-def test_a_key_cannot_be_part_of_an_address():
-    with pytest.raises(UsageError, match="with its key in the environment") as error:
-        ServerClient("http://:secret@127.0.0.1:1", "NOT_SET", timeout=1, retries=0)
-    assert "secret" not in str(error.value)
+    for engine, told in ((TorchEngine(), 0), (None, 1)):
+        data = RolloutDataModule(PROMPTS, rewards=[variety], prompts_per_iteration=4, max_new_tokens=6, engine=engine)
+        data.trainer = trainer
+        data.setup("fit")
+        data.setup("fit")
+        assert isinstance(data.engine, TorchEngine)
+        assert sum("pip install '.[vllm]'" in message for message in usage_warnings()) == told

@@ -1,8 +1,10 @@
 """Training against real vLLM, in the trainer's process and as a server. Each rank also runs this file."""
 
+import gc
 import os
 import signal
 import sys
+import weakref
 from pathlib import Path
 
 import pytest
@@ -66,9 +68,10 @@ def test_the_engine_holds_the_weights_after_updates_a_rollback_and_a_resume(tmp_
     assert "LOCAL_RANK" not in os.environ  # or Lightning would launch no ranks in a later run
 
 
-def test_the_engine_holds_the_adapters_merged_in(tmp_path, policy, make_engine):
+def test_the_engine_holds_the_adapter_beside_the_base(tmp_path, policy, make_engine):
     run = train(tmp_path, policy, make_engine(), {"lora_rank": 2, "actor_lr": 2e-2}, callbacks=[rollback_at(3)])
     assert min(run.column("kl/step")) > 1e-3 and max(engine_kls(tmp_path)) < 1e-6
+    assert run.data.engine.policy_adapter.rank == 2 and run.data.engine._sync.obstacle is None
 
 
 class Sabotage(Callback):
@@ -98,7 +101,7 @@ def test_leaving_out_the_update_or_the_cache_reset_raises_the_alarm(
 
     with pytest.raises(UsageError, match=r"kl/engine is .* missed a weight update, kept its prefix cache"):
         train(tmp_path, policy, make_engine(), callbacks=[Sabotage(patch)])
-    assert len(engine_kls(tmp_path)) == 1
+    assert [kl > 1e-4 for kl in engine_kls(tmp_path)] == [False, True, True, True]
 
 
 def test_with_overlap_a_rollout_is_one_iteration_stale_but_never_from_abandoned_weights(tmp_path, policy, server):
@@ -161,11 +164,17 @@ def test_a_stalled_or_killed_server_loses_no_finished_iteration(tmp_path, policy
 
 def on_each_rank(folder, policy, url=None):
     if url is None:
-        train(folder / "split", policy, VLLMEngine(tensor_parallel_size=2), devices=2, max_steps=2)
-        return report(folder, None)
+        engine, lora = VLLMEngine(tensor_parallel_size=2), {"lora_rank": 2, "actor_lr": 2e-2}
+        first = weakref.ref(train(folder / "adapted", policy, engine, lora, devices=2, max_steps=2).module)
+        obstacle = engine._sync.obstacle
+        train(folder / "split", policy, engine, devices=2, max_steps=2)
+        gc.collect()
+        return report(folder, [obstacle, first() is None])
     options = {"devices": 2, "callbacks": [rollback_at(3)]}
     train(folder / "server", policy, VLLMServerEngine(url, api_key_env=KEY_VARIABLE), **options)
     train(folder / "overlap", policy, VLLMServerEngine(url, api_key_env=KEY_VARIABLE, overlap=True), devices=2)
+    lora = {"lora_rank": 2, "actor_lr": 2e-2}
+    train(folder / "adapted", policy, VLLMServerEngine(url, api_key_env=KEY_VARIABLE), lora, devices=2)
     train(folder / "in_process", policy, VLLMEngine(), devices=2, callbacks=[rollback_at(3)])
     return report(folder, torch.distributed.is_initialized())
 
@@ -173,16 +182,17 @@ def on_each_rank(folder, policy, url=None):
 def test_two_ranks(tmp_path, policy, server):
     assert launch("tests.engines.test_vllm_training", tmp_path, policy, server.url) == [True, True]
 
-    for name in ("server", "in_process"):
+    for name in ("server", "adapted", "in_process"):
         responses = [row["response"] for row in read_jsonl(tmp_path / name / "rollouts/step_000001.jsonl")]
         assert len(engine_kls(tmp_path / name)) == 4 and max(engine_kls(tmp_path / name)) < 1e-6
         assert len(responses) == 12 and len(set(responses)) > 8
     assert [kl > 1e-4 for kl in engine_kls(tmp_path / "overlap")] == [False, True, True, True]
 
 
-def test_one_engine_over_two_ranks(tmp_path, policy):
-    launch("tests.engines.test_vllm_training", tmp_path, policy)
-    assert len(engine_kls(tmp_path / "split")) == 2 and max(engine_kls(tmp_path / "split")) < 1e-6
+def test_one_engine_over_two_ranks_serves_two_runs_and_lets_the_first_be_collected(tmp_path, policy):
+    assert launch("tests.engines.test_vllm_training", tmp_path, policy) == [[None, True]] * 2
+    for name in ("adapted", "split"):
+        assert len(engine_kls(tmp_path / name)) == 2 and max(engine_kls(tmp_path / name)) < 1e-6
 
 
 if __name__ == "__main__":

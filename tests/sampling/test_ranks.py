@@ -37,6 +37,13 @@ def gradients(folder, policy, data, **trainer):
 
 def on_each_rank(folder, policy):
     results = {case: gradients(folder / case, policy, data, devices=2) for case, data in CASES.items()}
+    recorder = Gradients()
+    Run(folder / "shares", policy, callbacks=[recorder], max_steps=1, devices=2, enable_checkpointing=False)
+    (rollout,) = recorder.rollouts
+    with pytest.raises(UsageError, match="own_samples is this rank's part"):
+        rollout.samples  # noqa: B018
+    results["held"] = rollout.batch.own_rows, [len(each.response_ids) for each in rollout.own_samples]
+    results["tokens"] = len(rollout.batch.ids), list(rollout.batch.lengths)
     try:
         gradients(folder / "failing", policy, {"rollout_function": fails_on_rank_one}, devices=2)
     except UsageError as error:
@@ -59,6 +66,12 @@ def test_the_number_of_ranks_leaves_responses_and_gradient_alone(two, tiny, tmp_
     assert sharded == single and len(expected) == 2
     for result in results:
         torch.testing.assert_close(result[case], expected, atol=2e-5, rtol=1e-4)
+
+
+def test_a_rank_holds_the_tokens_of_its_own_responses_and_the_lengths_of_all(two):
+    (first_rows, first), (second_rows, second) = (result["held"] for result in two[1])
+    assert (first_rows, second_rows) == ([0, 1], [2, 3])
+    assert [result["tokens"] for result in two[1]] == [(sum(first), first + second), (sum(second), first + second)]
 
 
 def test_an_error_in_one_ranks_episode_reaches_both(two):

@@ -9,11 +9,11 @@ from lit_rlhf.engines import TorchEngine
 from lit_rlhf.errors import EngineError
 from lit_rlhf.rollout import Prompt, Rollout, Sample, Scores
 from lit_rlhf.sampling.shaping import Shaping
-from lit_rlhf.training.experience import Credit
+from lit_rlhf.training.advantages import AdvantageEstimation
 from lit_rlhf.training.metrics import rollout_metrics
 from tests.tiny import Gradients, read_jsonl, read_metrics, share_of_a
 
-CREDIT = Credit(dr_grpo, 1.0, 1.0, whiten=False)
+ESTIMATE = AdvantageEstimation(dr_grpo, 1.0, 1.0, whiten=False)
 IN_ORDER = {"prompts_per_iteration": 2, "samples_per_prompt": 4, "shuffle": False}
 LONG_PROMPTS = ["d e f g h", "l m a b c d e", "k k a f"]  # the third, fifth and eighth of the file
 
@@ -32,7 +32,7 @@ def only_long_prompts_vary(prompt, response):
 @pytest.mark.filterwarnings("ignore:.*mask_truncated left in")
 @pytest.mark.parametrize(("lengths", "loss"), [([2, 3, 3], 1.0), ([3, 3, 3], 0.0)])
 def test_masked_responses_leave_the_losss_denominator_too(lengths, loss):
-    mask, *_ = CREDIT.assign(Shaping(True, None, False)(rollout_of([1.0, 0.0, 0.0], lengths)), None, None)
+    mask, *_ = ESTIMATE(Shaping(True, None, False)(rollout_of([1.0, 0.0, 0.0], lengths)), None, None)
     zeros = torch.zeros(mask.shape)
     assert float(Objective()(zeros, zeros, zeros - 1, mask).value) == loss
 
@@ -40,7 +40,7 @@ def test_masked_responses_leave_the_losss_denominator_too(lengths, loss):
 def test_a_masked_response_is_out_of_the_baseline_but_in_the_logs():
     rollout = Shaping(True, None, False)(rollout_of([1.0, 0.0, -10.0], [1, 1, 3]))
 
-    assert CREDIT.assign(rollout, None, None)[1][:, 0].tolist() == [0.5, -0.5, 0]
+    assert ESTIMATE(rollout, None, None)[1].tolist() == [0.5, -0.5, 0, 0, 0]
     assert (rollout_metrics(rollout)["reward/score"], rollout_metrics(rollout)["reward/unscored"]) == (-3, 0)
 
 

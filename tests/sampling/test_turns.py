@@ -14,7 +14,7 @@ from lit_rlhf.prompts.encoding import PromptEncoder
 from lit_rlhf.rollout import Prompt
 from lit_rlhf.sampling import turns as turns_module
 from lit_rlhf.sampling.turns import Turns
-from lit_rlhf.training.experience import Credit
+from lit_rlhf.training.advantages import AdvantageEstimation
 from tests.tiny import (
     EOS,
     PROMPTS,
@@ -217,13 +217,15 @@ def test_the_score_lands_on_the_policys_last_token_and_gae_steps_over_a_tools(fi
     recorder = Gradients()
     data = {"rollout_function": function, "rewards": [lambda response: 1.0], "prompts_per_iteration": 1}
     fit(model={"whiten_advantages": False}, data=data, callbacks=[recorder], max_steps=1)
-    values = torch.tensor([[0.2, 9, 9, 0.6, 9, 9]])
+    values = torch.tensor([0.2, 9, 9, 0.6, 9, 9])
 
-    mask, advantages, returns = Credit(gae, 0.5, 0.5, whiten=False).assign(recorder.rollouts[0], values, values * 0)
+    mask, advantages, returns = AdvantageEstimation(gae, 0.5, 0.5, whiten=False)(
+        recorder.rollouts[0], values, values * 0
+    )
 
-    assert mask.tolist() == [[True, False, False, True, False, False]]
-    assert returns[0].tolist() == pytest.approx([0.5 * (0.5 * 1 + 0.5 * 0.6), 0, 0, 1, 0, 0])
-    assert advantages[0].tolist() == pytest.approx([0.2, 0, 0, 0.4, 0, 0])
+    assert mask.tolist() == [True, False, False, True, False, False]
+    assert returns.tolist() == pytest.approx([0.5 * (0.5 * 1 + 0.5 * 0.6), 0, 0, 1, 0, 0])
+    assert advantages.tolist() == pytest.approx([0.2, 0, 0, 0.4, 0, 0])
 
 
 def test_the_same_seed_gives_the_same_run_however_the_engine_batches(fit):

@@ -16,8 +16,6 @@ model:
   gamma: 0.99
   lam: 0.95
   max_grad_norm: null  # GradientGuard switches clipping on
-  micro_batch_tokens: 4096  # 4 responses a GPU, at the longest
-  gradient_checkpointing: true
 
 data:
   train_files: data/gsm8k/train.jsonl
@@ -28,8 +26,6 @@ data:
   max_new_tokens: 512
   engine:
     class_path: VLLMEngine
-    init_args:
-      gpu_memory_utilization: 0.8
   rewards:
     - class_path: GSM8KReward
     - class_path: LengthPenalty
@@ -45,7 +41,7 @@ trainer:
   strategy:
     class_path: ShardedStrategy
     init_args:
-      cpu_offload: true  # as published; the engine's offload_trainer in its place is faster
+      # The recipe's cpu_offload is left out: the models fit without it, and Adam is slow on the host.
       tensor_parallel_size: 1  # 2 or 4 divide the heads
   max_epochs: 10
   val_check_interval: 29  # an epoch

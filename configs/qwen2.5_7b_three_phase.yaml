@@ -19,8 +19,6 @@ model:
   gamma: 0.99
   lam: 0.95
   max_grad_norm: 0.5
-  micro_batch_tokens: 4096
-  gradient_checkpointing: true
 
 data:
   train_files: data/gsm8k/train.jsonl
@@ -33,8 +31,6 @@ data:
   top_p: 0.9
   engine:
     class_path: VLLMEngine
-    init_args:
-      gpu_memory_utilization: 0.9
   rewards:
     - class_path: GSM8KReward
     - class_path: LengthPenalty
@@ -50,7 +46,7 @@ trainer:
   strategy:
     class_path: ShardedStrategy
     init_args:
-      cpu_offload: true  # as published; the engine's offload_trainer in its place is faster
+      # The recipe's cpu_offload is left out: the models fit without it, and Adam is slow on the host.
       sequence_parallel_size: 1  # raise it for long reasoning
   max_epochs: 10
   val_check_interval: 29  # an epoch

@@ -5,20 +5,41 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from lit_rlhf.algorithms.objective import Objective
+    from lit_rlhf.data.datamodules import DemonstrationDataModule, PreferenceDataModule
     from lit_rlhf.datamodule import RolloutDataModule
     from lit_rlhf.errors import UsageError
-    from lit_rlhf.module import RLHFModule
+    from lit_rlhf.modules.dpo import DPOModule
+    from lit_rlhf.modules.reward import RewardModule
+    from lit_rlhf.modules.rl import RLHFModule
+    from lit_rlhf.modules.sft import SFTModule
     from lit_rlhf.parallel.strategies import ShardedStrategy
     from lit_rlhf.trainer import RLHFTrainer
 
-__all__ = ["Objective", "RLHFModule", "RLHFTrainer", "RolloutDataModule", "ShardedStrategy", "UsageError"]
+__all__ = [
+    "DPOModule",
+    "DemonstrationDataModule",
+    "Objective",
+    "PreferenceDataModule",
+    "RLHFModule",
+    "RLHFTrainer",
+    "RewardModule",
+    "RolloutDataModule",
+    "SFTModule",
+    "ShardedStrategy",
+    "UsageError",
+]
 
 # Lazy, so that the command starts quickly and the callbacks need no transformers.
 _HOMES = {
+    "DPOModule": "modules.dpo",
+    "DemonstrationDataModule": "data.datamodules",
     "Objective": "algorithms.objective",
-    "RLHFModule": "module",
+    "PreferenceDataModule": "data.datamodules",
+    "RLHFModule": "modules.rl",
     "RLHFTrainer": "trainer",
+    "RewardModule": "modules.reward",
     "RolloutDataModule": "datamodule",
+    "SFTModule": "modules.sft",
     "ShardedStrategy": "parallel.strategies",
     "UsageError": "errors",
 }

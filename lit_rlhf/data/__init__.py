@@ -1,0 +1,1 @@
+"""Demonstrations and preference pairs."""

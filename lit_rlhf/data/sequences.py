@@ -1,0 +1,92 @@
+"""Turns rows into the sequences of a flat batch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from lit_rlhf.batch import Batch, TokenIds
+from lit_rlhf.data.turns import Tokenised, TurnEncoder
+from lit_rlhf.errors import UsageError
+from lit_rlhf.models.loading import pad_token_id
+from lit_rlhf.parallel import ranks
+from lit_rlhf.parallel.stopwatch import Stopwatch
+from lit_rlhf.prompts.encoding import RefusedChatError
+from lit_rlhf.rollout import Prompt
+from lit_rlhf.supervised_batch import SupervisedBatch
+
+
+class _Outline(NamedTuple):
+    """What every rank knows of a sequence."""
+
+    prompt: TokenIds
+    length: int
+    trained_tokens: int
+    holder: int
+    origin: str
+    margin: float
+
+
+@dataclass(frozen=True)
+class RowEncoder:
+    turns: TurnEncoder
+    task: str
+    max_tokens: int | None = None
+
+    def uncut(self, row: Prompt) -> list[Tokenised]:
+        """A demonstration's sequences, or a pair's two."""
+        if self.task == "sft":
+            sequences = self.turns.sequences(row, *row.ground_truth)
+        elif self.task == "dpo":
+            sequences = [sequence for side in row.ground_truth for sequence in self.turns.sequences(row, side)]
+            if len(sequences) > 2:
+                raise RefusedChatError(row.origin, "it rewrites earlier turns, so a side must have one answer only")
+        else:
+            sequences = [
+                Tokenised(ids := self.turns.whole(row, side), np.ones(len(ids), bool)) for side in row.ground_truth
+            ]
+        if (largest := max(ids.max() for ids, _ in sequences)) >= (vocabulary := self.turns.prompts.vocabulary):
+            raise UsageError(f"{row.origin} has the token id {largest}, but the model embeds only {vocabulary}.")
+        return sequences
+
+    def __call__(self, row: Prompt) -> list[Tokenised]:
+        cut = [Tokenised(ids[: self.max_tokens], marks[: self.max_tokens]) for ids, marks in self.uncut(row)]
+        return list(map(self._scored_at_end, cut)) if self.task == "reward" else cut
+
+    def collate(self, rows: Sequence[Prompt]) -> SupervisedBatch:
+        """Every rank passes all rows, and tokenises its share."""
+        watch, responses = Stopwatch(torch.device("cpu")), [Tokenised(np.zeros(0, np.int64), np.zeros(0, bool))]
+
+        def encode_share() -> list[_Outline]:
+            outlines = []
+            for row in ranks.own_share(rows):
+                sequences = self(row)
+                for (ids, is_trained), start in zip(sequences, self._prompt_lengths(sequences), strict=True):
+                    responses.append(Tokenised(ids[start:], is_trained[start:]))
+                    sizes = len(ids) - start, int(is_trained[start:].sum())
+                    outlines.append(
+                        _Outline(tuple(ids[:start].tolist()), *sizes, ranks.rank(), row.origin, row.columns["margin"])
+                    )
+            return outlines
+
+        with watch("tokenising"):
+            prompts, lengths, counts, holders, origins, margins = zip(*ranks.join(encode_share), strict=True)
+        ids, mask = (torch.from_numpy(np.concatenate(column)) for column in zip(*responses, strict=True))
+        batch = Batch(prompts, lengths, holders, ids, mask, together=1 if self.task == "sft" else 2)
+        return SupervisedBatch(batch, origins, torch.tensor(counts), torch.tensor(margins), watch.seconds)
+
+    def _scored_at_end(self, sequence: Tokenised) -> Tokenised:
+        """transformers reads the last token that is no padding. Here an output belongs to the token after it."""
+        is_read = sequence.ids != pad_token_id(self.turns.prompts.tokenizer)
+        length = int(max(np.flatnonzero(is_read), default=0)) + 1
+        return Tokenised(np.append(sequence.ids[:length], 0), np.arange(length + 1) == length)
+
+    def _prompt_lengths(self, sequences: list[Tokenised]) -> list[int]:
+        """A prompt has no trained token, and nothing predicts a first one. What a pair shares is computed once."""
+        starts = [int(min(np.flatnonzero(is_trained), default=len(ids) - 1)) for ids, is_trained in sequences]
+        if self.task != "sft":
+            chosen, rejected = (ids[: min(starts)] for ids, _ in sequences)
+            starts = [int(min(np.flatnonzero(chosen != rejected), default=min(starts)))] * 2
+        return [max(start, 1) for start in starts]

@@ -1,0 +1,1 @@
+"""The LightningModules: a base that knows no algorithm, and a file for each task."""

@@ -1,0 +1,42 @@
+"""Trains a reward model on preference pairs."""
+
+from typing import Any
+
+from lit_rlhf.algorithms.masked import masked
+from lit_rlhf.algorithms.preference import bradley_terry
+from lit_rlhf.errors import require_between
+from lit_rlhf.host import PolicyArgument
+from lit_rlhf.models.layout import Sequences
+from lit_rlhf.modules.supervised import PAIR_METRICS, SupervisedModule, Targets, pair_metrics
+from lit_rlhf.supervised_batch import SupervisedBatch
+from lit_rlhf.training.runner import Result
+
+
+class RewardModule(SupervisedModule):
+    """Gives a language model a head with one score, and trains both with Bradley-Terry's loss.
+
+    Args:
+        margin: By how much the chosen response is to outscore the rejected one. A pair's column `margin` adds to it.
+        centring_coef: The factor on (chosen + rejected)², which holds scores around 0. A usual one is 0.01.
+    """
+
+    task, usual_lr, loss_metrics = "reward", 1e-5, PAIR_METRICS
+    trained_role = "reward_model"
+
+    def __init__(
+        self, policy: PolicyArgument, *, margin: float = 0.0, centring_coef: float = 0.0, **options: Any
+    ) -> None:
+        require_between(0, margin=margin, centring_coef=centring_coef)
+        super().__init__(policy, **options)
+        self.margin, self.centring_coef = margin, centring_coef
+        self.keep_options({"margin": margin, "centring_coef": centring_coef})
+
+    def targets(self, data: SupervisedBatch) -> Targets:
+        return Targets(data.batch.loss_mask, margin=data.batch.spread(data.margins + self.margin))
+
+    def loss(self, data: SupervisedBatch, sequences: Sequences, targets: Targets) -> Result:
+        assert targets.margin is not None
+        scores = masked(self.trained_network(sequences), targets.mask)  # which keeps one token of each row
+        chosen, rejected = scores[0::2].sum(-1), scores[1::2].sum(-1)
+        loss = bradley_terry(chosen, rejected, targets.margin[0::2, 0], self.centring_coef).sum() / data.pairs
+        return Result([scores], loss, {"loss": loss.detach()} | pair_metrics(chosen, rejected, data.pairs))

@@ -1,0 +1,368 @@
+"""One iteration of PPO, GRPO or one of their relatives."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from lit_rlhf.algorithms.advantages import ADVANTAGES
+from lit_rlhf.algorithms.kl import KLPenalty, probability_ratio
+from lit_rlhf.algorithms.losses import value_loss
+from lit_rlhf.algorithms.objective import Objective
+from lit_rlhf.algorithms.presets import USUAL_GROUP_SIZE, Algorithm
+from lit_rlhf.errors import UsageError, require_positive, warn, warn_idle
+from lit_rlhf.host import ModelSource, PolicyArgument, RolloutPlan
+from lit_rlhf.models.actor import Policy
+from lit_rlhf.models.head import TokenStats
+from lit_rlhf.models.layout import Sequences
+from lit_rlhf.models.lora import Lora
+from lit_rlhf.models.vocabulary import check_teacher, require_same_vocabulary
+from lit_rlhf.modules.networks import NetworkOptions
+from lit_rlhf.modules.on_policy import OnPolicyModule
+from lit_rlhf.plugins import choose_function
+from lit_rlhf.rollout import Rollout
+from lit_rlhf.training import metric_names
+from lit_rlhf.training.advantages import AdvantageEstimation
+from lit_rlhf.training.batching import Batching
+from lit_rlhf.training.experience import Experience
+from lit_rlhf.training.metrics import Means, penalty_metrics, policy_metrics, rollout_metrics, step_kl
+from lit_rlhf.training.mismatch import MismatchAlarm
+from lit_rlhf.training.optimizers import Optimization, Schedule
+from lit_rlhf.training.runner import Result
+from lit_rlhf.training.validation import validation_metric_names
+
+STEP_KL_PROBE_STRIDE = 8
+
+
+class RLHFModule(OnPolicyModule):
+    """Trains a causal language model on scored rollouts. An option left at `None` follows the algorithm.
+
+    Args:
+        policy: A Hugging Face causal language model, by name or path. From Python, also one that is loaded.
+        algorithm: ppo, grpo, dr_grpo, rloo, reinforce_pp, reinforce_pp_baseline, remax, gspo or cispo.
+        actor_lr: The policy's learning rate.
+        critic_lr: The critic's learning rate.
+        kl_coef: The KL penalty's factor, per nat.
+        kl_in: Where the KL is charged: `reward`, `loss`, or `both`, which the exact KL needs.
+        kl_estimator: k1, k2, k3, k3+, k3_ratio, abs or exact. By default, one that is right for `kl_in`.
+        kl_anchor: Penalise the KL to the frozen `reference`, or to the `previous` iteration's policy.
+        use_reference: Whether to hold a frozen copy of the policy. Without it there is no kl/ref.
+        update_epochs: Passes over each rollout.
+        mini_batches: Updates in each pass, as a count.
+        mini_batch_responses: Responses in each update, over all ranks. Overrides `mini_batches`.
+        micro_batch_tokens: Tokens in one pass on one rank, by default as fit. It changes memory, not the gradient.
+        logit_chunk_tokens: Tokens whose logits exist at one time, by default as fit.
+        gradient_checkpointing: Recompute activations in the backward pass, to save memory.
+        compile: Run the transformer blocks through torch.compile. The first iteration then takes minutes longer.
+        lora_rank: Train only LoRA adapters of this rank. The reference is then the policy without them.
+        lora_alpha: The adapters are scaled by lora_alpha / lora_rank. By default, twice the rank.
+        lora_targets: The ends of the names of the layers to adapt. By default, all linear ones but head and routers.
+        advantage: An estimator's name, or the import path of a function `(Episodes) -> Tensor`.
+        gamma: The discount for each token.
+        lam: GAE's λ.
+        whiten_advantages: Scale advantages to zero mean and unit variance over the rollout's tokens.
+        policy_loss: ppo, gspo, cispo, or the import path of a function `(Tokens, Clip) -> Tensor`.
+        loss_aggregation: token-mean, seq-mean-token-sum, seq-mean-token-mean or seq-mean-token-sum-norm.
+        clip_low: Lower bound of PPO's clip range: the ratio is clipped at 1 − clip_low.
+        clip_high: Upper bound of PPO's clip range: the ratio is clipped at 1 + clip_high.
+        critic: The model that the critic starts from, if not the policy. It must share the vocabulary.
+        critic_warmup_iterations: Iterations at the start in which only the critic learns.
+        value_clip: How far a value may move in one iteration, in units of reward.
+        lr_schedule: constant, linear or cosine, over the run's iterations.
+        lr_warmup_iterations: Iterations over which both learning rates rise from 0.
+        final_lr_factor: The share of the learning rate that a decaying schedule ends at.
+        adam_betas: AdamW's two decay rates.
+        weight_decay: AdamW's weight decay.
+        max_grad_norm: Each network's gradient is clipped to this norm; null for no clipping.
+        importance_cap: Tokens from a stale or half-precision sampler are reweighted, by at most this; null for not.
+        max_engine_kl: The kl/engine at which the run ends. By default, what precision and overlap explain.
+        teacher: A model with the policy's vocabulary, to distil on the policy's own samples. kl_coef is then 0.
+        teacher_coef: The factor on a token's reward from the teacher: its log-prob there, less the policy's.
+        tokenizer: That of a policy which is loaded already.
+        trust_remote_code: Whether to run code from the models' repositories.
+    """
+
+    def __init__(
+        self,
+        policy: PolicyArgument,
+        algorithm: str = "ppo",
+        *,
+        actor_lr: float = 1e-6,
+        critic_lr: float | None = None,
+        kl_coef: float | None = None,
+        kl_in: str | None = None,
+        kl_estimator: str | None = None,
+        kl_anchor: str = "reference",
+        use_reference: bool = True,
+        update_epochs: int = 1,
+        mini_batches: int | None = None,
+        mini_batch_responses: int | None = None,
+        micro_batch_tokens: int | None = None,
+        logit_chunk_tokens: int | None = None,
+        gradient_checkpointing: bool = False,
+        compile: bool = False,
+        lora_rank: int | None = None,
+        lora_alpha: float | None = None,
+        lora_targets: list[str] | str | None = None,
+        advantage: str | Callable[..., Any] | None = None,
+        gamma: float | None = None,
+        lam: float | None = None,
+        whiten_advantages: bool | None = None,
+        policy_loss: str | Callable[..., Any] | None = None,
+        loss_aggregation: str | None = None,
+        clip_low: float | None = None,
+        clip_high: float | None = None,
+        critic: str | None = None,
+        critic_warmup_iterations: int | None = None,
+        value_clip: float | None = None,
+        lr_schedule: str = "constant",
+        lr_warmup_iterations: int = 0,
+        final_lr_factor: float = 0.0,
+        adam_betas: tuple[float, float] = (0.9, 0.999),
+        weight_decay: float = 0.0,
+        max_grad_norm: float | None = 1.0,
+        importance_cap: float | None = 2.0,
+        max_engine_kl: float | None = None,
+        teacher: str | None = None,
+        teacher_coef: float = 1.0,
+        tokenizer: Any = None,
+        trust_remote_code: bool = False,
+    ) -> None:
+        given = dict(locals())
+        require_positive(importance_cap=importance_cap, max_engine_kl=max_engine_kl, teacher_coef=teacher_coef)
+        chosen = Algorithm.choose(
+            algorithm,
+            advantage=advantage,
+            policy_loss=policy_loss,
+            loss_aggregation=loss_aggregation,
+            clip_low=clip_low,
+            clip_high=clip_high,
+            kl_in=kl_in,
+            kl_coef=0.0 if teacher and kl_coef is None else kl_coef,
+            mini_batches=mini_batches,
+            gamma=gamma,
+            lam=lam,
+            whiten_advantages=whiten_advantages,
+            critic=critic,
+            critic_lr=critic_lr,
+            critic_warmup_iterations=critic_warmup_iterations,
+            value_clip=value_clip,
+        )
+        lrs = {"actor": actor_lr} | ({"critic": chosen.critic_lr} if chosen.has_critic else {})
+        schedule = Schedule(lr_schedule, lr_warmup_iterations, final_lr_factor)
+        lora = Lora.choose(lora_rank, lora_alpha, lora_targets)
+        super().__init__(
+            policy,
+            tokenizer,
+            NetworkOptions(use_reference, lora, gradient_checkpointing, compile, trust_remote_code),
+            Optimization(lrs, schedule, adam_betas, weight_decay, max_grad_norm),
+            micro_batch_tokens,
+            logit_chunk_tokens,
+        )
+        self.keep_options(given)
+        if chosen.has_critic:
+            self.critic_source = ModelSource(str(critic), trust_remote_code) if critic else self.policy_source
+        self.teacher_source = ModelSource(str(teacher), trust_remote_code) if teacher else None
+        self.teacher_coef = teacher_coef
+
+        can_penalise = use_reference or kl_anchor == "previous"
+        if kl_coef and not can_penalise:
+            raise UsageError(f"kl_coef is {kl_coef}, but use_reference is false. Set kl_coef to 0.")
+        self.algorithm = chosen if can_penalise else replace(chosen, kl_coef=0.0)
+        # Callbacks steer these three. A coefficient of None tells them that there is no KL to penalise.
+        self.kl_coef = chosen.kl_coef if can_penalise else None
+        self.objective = Objective(chosen.policy_loss, chosen.clip_low, chosen.clip_high, chosen.loss_aggregation)
+        self.swap_in_anchor: Callable[[], AbstractContextManager[None]] | None = None  # earlier weights
+
+        self.penalty = KLPenalty.choose(kl_estimator, chosen.kl_in, kl_anchor)
+        if can_penalise and (caveat := self.penalty.caveat(chosen.rescales_advantages)):
+            warn(caveat)
+        if not can_penalise:
+            warn_idle("while use_reference is false", kl_in=kl_in, kl_estimator=kl_estimator)
+        estimator = choose_function("advantage", chosen.advantage, ADVANTAGES)
+        self.estimate_advantages = AdvantageEstimation(estimator, chosen.gamma, chosen.lam, chosen.whiten_advantages)
+        if mini_batch_responses is not None:
+            warn_idle("beside mini_batch_responses", mini_batches=mini_batches)
+        self.batching = Batching(update_epochs, chosen.mini_batches, mini_batch_responses)
+        self.importance_cap, self.mismatch = importance_cap, MismatchAlarm(max_engine_kl)
+        self._given_clips = {"clip_low": clip_low, "clip_high": clip_high, "value_clip": value_clip}
+
+    def training_step(self, rollout: Rollout, batch_idx: int) -> None:
+        mini_batches = self.batching.mini(rollout)
+        trains_actor = self.critic is None or self.global_step >= self.algorithm.critic_warmup_iterations
+
+        with self.one_iteration(rollout.seconds, rollout.sampled_tokens) as (watch, updates):
+            with watch("evaluating"):
+                experience = self._evaluate(rollout, is_lone_update=trains_actor and len(mini_batches) == 1)
+
+            with watch("updating"):
+                for rows in (rows for rows in mini_batches if rollout.learning_tokens[rows].any()):
+                    experience = experience.weighed(rollout, rows, self.objective.aggregation)
+                    if trains_actor and not self.objective.halted:
+                        experience = self._update_actor(rollout, rows, experience, updates)
+                    if self.critic is not None and not self.objective.halted:
+                        done = self.runner.forward_backward(
+                            self.critic, rollout.batch, rows, experience, self._critic_loss
+                        )
+                        updates.add(self.apply_gradient("critic", done.metrics))
+                if "kl/step" not in updates:  # no later mini-batch was there to show it
+                    probed = range(0, len(rollout), STEP_KL_PROBE_STRIDE)
+                    now = self._stats(self.actor, rollout, probed)
+                    updates.add({"kl/step": step_kl(experience, now.logprobs, rollout.batch, probed)})
+                self.objective.resume()
+
+            means, coef = updates.compute(), self.kl_coef or 0.0
+            self.log_dict(penalty_metrics(experience, rollout.training_scores, means, self.penalty, coef))
+            self.mismatch.step_kls.append(means["kl/step"])
+
+    def _evaluate(self, rollout: Rollout, is_lone_update: bool) -> Experience:
+        """All that is computed before the first update. It is logged now, so that a callback can veto that."""
+        old = ref_logprobs = values = kl_charge = anchor_logprobs = None
+        charges_reward = self.penalty.in_reward and bool(self.kl_coef)
+        # A lone update runs on the old weights, and so gives the old log-probs at no cost. For a KL in the reward,
+        # an exact sampler's stand in until then.
+        charge_needs_pass = charges_reward and (self.penalty.is_exact or not self._is_sampler_exact(rollout))
+        is_needed_now = charge_needs_pass or self._teacher or self.objective.halted or not rollout.learning_tokens.any()
+        if is_needed_now or not is_lone_update:
+            old = self._stats(self.actor, rollout, with_kl=charges_reward, as_sampler=True)
+        if self.reference is not None:
+            ref_logprobs = self._stats(self.reference, rollout).logprobs
+        if (critic := self.critic) is not None:
+            (values,) = self.runner.forward(critic, rollout.batch, lambda sequences: [critic(sequences)])
+        if self.swap_in_anchor is not None:
+            with self.swap_in_anchor():
+                anchor_logprobs = self._stats(self.actor, rollout).logprobs
+        if self.kl_coef and charges_reward:
+            logprobs, exact_kl = (rollout.own_logprobs, None) if old is None else (old.logprobs, old.exact_kl)
+            kl_charge = self.kl_coef * self.penalty(logprobs, logprobs, ref_logprobs, exact_kl)
+
+        mask, advantages, returns = self.estimate_advantages(rollout, values, kl_charge, self.grid.device)
+        if old is not None and self._teacher is not None:
+            advantages = advantages + self.teacher_coef * mask * self.teacher_rewards(rollout, old.logprobs)
+        experience = Experience(
+            mask, advantages, rollout.own_logprobs, ref_logprobs, anchor_logprobs, values, returns, kl_charge
+        )
+        self.log_dict(rollout_metrics(rollout) | ({"actor/held": 1.0} if self.objective.halted else {}))
+        return experience if old is None else self._take_old_policy(rollout, experience, old)
+
+    def _is_sampler_exact(self, rollout: Rollout) -> bool:
+        """The update checks that. Before the policy has moved, the sampler's rounding would be all of the KL."""
+        is_plain = not (rollout.origin.is_off_policy or rollout.truncation) and self.grid.dtype == torch.float32
+        return is_plain and self.mismatch.limit is None and self.global_step > 0
+
+    def _update_actor(self, rollout: Rollout, rows: list[int], experience: Experience, updates: Means) -> Experience:
+        loss = partial(self._actor_loss, rollout)
+        outputs, losses = self.runner.forward_backward(self.actor, rollout.batch, rows, experience, loss)
+        now = TokenStats(*outputs)
+        if experience.old_logprobs is None:
+            experience = self._take_old_policy(rollout, experience, now)
+        elif "actor/pg_loss" in updates:  # before the first update it is 0 by construction
+            moved = step_kl(experience, now.logprobs, rollout.batch, rows)
+            updates.add({"kl/step": moved})
+            self.log("kl/step", moved)
+        if self.objective.halted:  # a lone update shows a mismatch only now
+            self.actor.zero_grad()
+        else:
+            updates.add(self.apply_gradient("actor", losses))
+        return experience
+
+    def _actor_loss(self, rollout: Rollout, sequences: Sequences, known: Experience) -> Result:
+        kl_coef = self.kl_coef if self.penalty.in_loss else None
+        is_lone = known.old_logprobs is None
+        now = self._score(self.actor, rollout, sequences, with_kl=bool(kl_coef), as_sampler=is_lone)
+        known = known.with_old_policy(now) if is_lone else known
+        assert known.old_logprobs is not None and known.sampler_logprobs is not None
+
+        advantages, kl_penalty = known.advantages, None
+        if self.importance_cap is not None and rollout.origin.is_off_policy:  # truncated importance sampling
+            weights = probability_ratio(known.sampler_logprobs, known.engine_logprobs)
+            advantages = advantages * weights.clamp(max=self.importance_cap)
+        if kl_coef:
+            kl_penalty = kl_coef * self.penalty(now.logprobs, known.old_logprobs, known.ref_logprobs, now.exact_kl)
+        loss = self.objective(
+            now.logprobs,
+            known.old_logprobs,
+            advantages,
+            known.mask,
+            entropy=now.entropy,
+            ref_logprobs=known.ref_logprobs,
+            anchor_logprobs=known.anchor_logprobs,
+            kl_penalty=kl_penalty,
+            share=known.share,
+        )
+        return Result(now, *loss)
+
+    def _critic_loss(self, sequences: Sequences, known: Experience) -> Result:
+        assert self.critic is not None and known.values is not None and known.returns is not None
+        values = self.critic(sequences)
+        return Result((), *value_loss(values, known.values, known.returns, self.algorithm.value_clip, known.share))
+
+    def _stats(self, policy: Policy, rollout: Rollout, rows: Sequence[int] | None = None, **more: Any) -> TokenStats:
+        """With no gradient, for each token of the batch."""
+        read = partial(self._score, policy, rollout, **more)
+        return TokenStats(*self.runner.forward(self.actor, rollout.batch, read, rows))
+
+    def _score(
+        self, policy: Policy, rollout: Rollout, sequences: Sequences, with_kl: bool = False, as_sampler: bool = False
+    ) -> TokenStats:
+        reference = None
+        if with_kl and self.penalty.is_exact and self.reference is not None:
+            with torch.no_grad():
+                reference = self.reference(sequences, rollout.temperature, lend_logits=True)
+        return policy(sequences, rollout.temperature, reference, rollout.truncation if as_sampler else None)
+
+    def _take_old_policy(self, rollout: Rollout, experience: Experience, old: TokenStats) -> Experience:
+        """Log the policy that sampled, and learn nothing from an engine that disagrees with it."""
+        experience = experience.with_old_policy(old)
+        measured = policy_metrics(experience, rollout.batch.loss_mask)
+        self.log_dict(measured)
+        if not self.mismatch.check(measured["kl/engine"], rollout, self.grid.dtype):
+            self.objective.halt()
+            self.trainer.should_stop |= self.mismatch.is_lasting
+        if self.grid.dtype != torch.float32:
+            self.log("kl/noise", self.mismatch.noise)
+        return experience
+
+    def on_train_end(self) -> None:
+        self.mismatch.require_agreement()
+
+    @property
+    def training_metrics(self) -> list[str]:
+        """All that an iteration may log, beside the rewards' and the callbacks' own."""
+        return metric_names.of_iteration(self.algorithm.has_critic, self.use_reference, bool(self.teacher_source))
+
+    @property
+    def late_metrics(self) -> list[str]:
+        """Those that the first iteration may lack. Callbacks take any other that it lacks for a mistake."""
+        data = getattr(self.trainer, "datamodule", None)
+        updates = metric_names.of_updates(self.algorithm.has_critic, self.objective.terms)
+        return [*updates, *(validation_metric_names(data) if self.trainer.enable_validation else ())]
+
+    def learn_from_teacher_alone(self) -> None:
+        """A critic, or a group, would have nothing to say. What is left of the advantage is any KL penalty."""
+        self.has_rewards, self.critic_source, self.peak_lrs = False, None, {"actor": self.peak_lrs["actor"]}
+        self.algorithm = replace(self.algorithm, advantage="reinforce_pp", has_critic=False, compares_responses=False)
+        self.estimate_advantages = replace(self.estimate_advantages, estimator=ADVANTAGES["reinforce_pp"], whiten=False)
+
+    def plan_rollouts(self, prompts: int, samples_per_prompt: int | None) -> RolloutPlan:
+        compares = self.algorithm.compares_responses
+        samples = samples_per_prompt or (USUAL_GROUP_SIZE if compares else 1)
+        if compares and samples == 1:
+            raise UsageError(
+                f"The advantage {self.algorithm.advantage} compares a prompt's responses with each other, "
+                f"so samples_per_prompt must be 2 or more, such as {USUAL_GROUP_SIZE}."
+            )
+        updates = self.batching.updates_per_epoch(prompts * samples) * self.batching.update_epochs
+        if self.batching.mini_batch_responses is None and self.batching.mini_batches > prompts * samples:
+            warn(f"mini_batches is cut to {prompts * samples}, the responses of an iteration.")
+        if updates == 1:  # then the policy and the critic that are updated are those of the rollout
+            anchor = "previous" if self.penalty.anchor == "previous" else None
+            warn_idle("with one update an iteration", kl_anchor=anchor, **self._given_clips)
+        if self.critic_source is not None and self.critic_source != self.policy_source:
+            require_same_vocabulary("critic", self.critic_source, self.policy_source)
+        if self.teacher_source is not None:
+            check_teacher(self.teacher_source, self.policy_source)
+        return RolloutPlan(samples, greedy_baseline=self.algorithm.advantage == "remax")

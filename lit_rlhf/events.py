@@ -1,7 +1,6 @@
 """What a callback did, and why."""
 
 import json
-import re
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Literal
@@ -10,6 +9,21 @@ EVENTS_FILE = "events.jsonl"
 
 # `skip` drops one update, and `pause` the rest of an iteration's.
 Action = Literal["warn", "adjust", "skip", "pause", "rollback", "stop"]
+# What an alarm was put down to. `unknown` is where no experiment could be run, and `chance` where one found nothing.
+Cause = Literal[
+    "policy",
+    "penalty",
+    "gamed grader",
+    "prompts",
+    "reward changed",
+    "reward broken",
+    "environment",
+    "validation changed",
+    "chance",
+    "unknown",
+]
+# Whose metrics no longer compare with earlier ones.
+Baseline = Literal["training", "validation", "all"]
 
 
 @dataclass(frozen=True)
@@ -18,25 +32,17 @@ class Event:
     callback: str
     action: Action
     reason: str
+    cause: Cause | None = None
+    new_baseline: Baseline | None = None
+    restored_step: int | None = None  # whose weights it put back
+    kl_target: float | None = None  # the kl/ref that a controller holds from here on
 
     @property
     def sentence(self) -> str:
         return f"{self.callback}: {self.reason}."
 
-    @property
-    def restored_step(self) -> int | None:
-        """The step whose weights it put back, if it did."""
-        named = re.search(r"the weights of step (\d+)", self.reason)
-        return int(named[1]) if named and self.action in ("rollback", "stop") else None
-
-    @property
-    def kl_target(self) -> float | None:
-        """The kl/ref that a controller holds from here on, if it set one."""
-        named = re.search(r"(?:hold kl/ref at|lower the target to) (\d[\d.]*(?:e[-+]\d+)?)", self.reason)
-        return float(named[1].rstrip(".")) if named and self.action == "adjust" else None
-
     def to_json(self) -> str:
-        return json.dumps(asdict(self), ensure_ascii=False)
+        return json.dumps({key: value for key, value in asdict(self).items() if value is not None}, ensure_ascii=False)
 
     def append_to(self, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -1,6 +1,8 @@
 """Stability callbacks. Each works alone, in any LightningModule, with only torch and Lightning installed."""
 
 from lit_rlhf.callbacks.adaptive_kl import AdaptiveKL
+from lit_rlhf.callbacks.adaptive_lr import AdaptiveLR
+from lit_rlhf.callbacks.add_sft_loss import AddSFTLoss
 from lit_rlhf.callbacks.base import Decision, StabilityCallback
 from lit_rlhf.callbacks.dual_clip import DualClip
 from lit_rlhf.callbacks.early_stop import EarlyStop
@@ -9,6 +11,7 @@ from lit_rlhf.callbacks.gradient_guard import GradientGuard
 from lit_rlhf.callbacks.kl_schedule import KLSchedule
 from lit_rlhf.callbacks.leash import Leash
 from lit_rlhf.callbacks.lr_backoff import LRBackoff
+from lit_rlhf.callbacks.presets import recommended
 from lit_rlhf.callbacks.reference_reset import ReferenceReset
 from lit_rlhf.callbacks.rollback import Rollback
 from lit_rlhf.callbacks.scale_kl import ScaleKL
@@ -17,6 +20,8 @@ from lit_rlhf.callbacks.warn import Warn
 
 __all__ = [
     "AdaptiveKL",
+    "AdaptiveLR",
+    "AddSFTLoss",
     "Decision",
     "DualClip",
     "EarlyStop",
@@ -31,4 +36,5 @@ __all__ = [
     "StabilityCallback",
     "StepBrake",
     "Warn",
+    "recommended",
 ]

@@ -28,7 +28,7 @@ class AdaptiveKL(CoefficientCallback):
         min_coef: It never steers below this. A coefficient of 0 starts here.
         max_coef: It never steers above this.
         gain: The damped rule moves the coefficient by this many per cent a step, for each per cent that the KL is off.
-        damping: And by this many per cent for each per cent that the KL's course changes.
+        damping: And by this many per cent for each per cent that the KL's course changes, near or above the target.
         horizon: verl's rule moves the coefficient by at most 20% in this many responses.
         responses: Responses in a step, for verl's rule. By default, the logged response/count.
         warmup: The share of the run, from `start`, in which the coefficient is 0.
@@ -104,12 +104,15 @@ class AdaptiveKL(CoefficientCallback):
         initial = self.initial
         if initial is None and before == "warming":  # a factor never leaves 0, so a warm-up must hand over a value
             initial = self.coefficient.configured or self.min_coef
+        remedy = f"hold {self.monitor} at {self.target:g}"
         if initial is None:
-            return Decision(
-                "adjust", "steering begins", f"hold {self.monitor} at {self.target:g} with {attribute}", 1.0
-            )
-        remedy = f"set {attribute} to {initial:g} and hold {self.monitor} at {self.target:g}"
-        return _Reset("adjust", "steering begins", remedy, initial)
+            return Decision("adjust", "steering begins", f"{remedy} with {attribute}", 1.0, kl_target=self._kl_target)
+        remedy = f"set {attribute} to {initial:g} and {remedy}"
+        return _Reset("adjust", "steering begins", remedy, initial, kl_target=self._kl_target)
+
+    @property
+    def _kl_target(self) -> float | None:
+        return float(f"{self.target:g}") if self.monitor == "kl/ref" else None
 
     def decide(self, reading: Reading) -> Decision | None:
         cause, kl = self.fired(reading), reading.values.get(self.monitor, math.nan)
@@ -119,7 +122,7 @@ class AdaptiveKL(CoefficientCallback):
         self.lowered += cause is not None
         factor = self._factor(kl, reading) if math.isfinite(kl) else 1.0
         if cause and self.target < before:
-            return Decision("adjust", cause, f"lower the target to {self.target:g}", factor)
+            return Decision("adjust", cause, f"lower the target to {self.target:g}", factor, kl_target=self._kl_target)
 
         self.unreported *= 1.0 if self._is_pinned(factor) else factor
         if 1 / REPORTED_MOVE < self.unreported < REPORTED_MOVE:

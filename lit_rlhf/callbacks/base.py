@@ -1,17 +1,20 @@
 """What every stability callback is: it decides from metrics alone, and then acts on the trainer."""
 
 import copy
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from lit_rlhf.callbacks.seams.coefficient import Coefficient, require_one_controller
 from lit_rlhf.callbacks.seams.host import require_open_strategy
 from lit_rlhf.callbacks.seams.journal import record
 from lit_rlhf.callbacks.seams.watch import Watch, run_progress
+from lit_rlhf.causes.lab import lab_of
 from lit_rlhf.conditions import Reading, When, parse_conditions
 from lit_rlhf.conditions.base import Window
-from lit_rlhf.errors import UsageError
-from lit_rlhf.events import Action, Event
+from lit_rlhf.errors import UsageError, require_choice, warn
+from lit_rlhf.events import Action, Baseline, Cause, Event
+from lit_rlhf.tasks import TASKS, task_of
 
 try:
     from lightning.pytorch.callbacks import Callback, Checkpoint
@@ -20,11 +23,17 @@ except ModuleNotFoundError:
         from pytorch_lightning.callbacks import Callback, Checkpoint
 
 BEFORE_TRAINING = -1.0
+T = TypeVar("T")
 
 
 def _is_judge(callback: Callback) -> bool:
     """Whether it keeps a history that a rollback trims. Checkpoint callbacks listen too, but must stay last."""
     return hasattr(callback, "on_rollback") and not isinstance(callback, Checkpoint)
+
+
+def _has_baseline(callback: Callback) -> bool:
+    is_active = isinstance(callback, StabilityCallback) and not callback.warn_only
+    return is_active and any(condition.has_baseline for condition in getattr(callback, "conditions", ()))
 
 
 def _turn(callback: Callback) -> int:
@@ -37,6 +46,17 @@ def _in_turn(callbacks: list[Callback]) -> list[Callback]:
     return [*sorted(callbacks[:end], key=_turn), *callbacks[end:]]
 
 
+def for_task(callbacks: Iterable[T], task: str) -> list[T]:
+    return [each for each in callbacks if not isinstance(each, StabilityCallback) or task in each.tasks]
+
+
+def announce_baseline(trainer: Any, baseline: Baseline) -> None:
+    """Tell each callback, and the DataModule, that has `on_new_baseline`."""
+    for listener in (*trainer.callbacks, trainer.datamodule):
+        if hasattr(listener, "on_new_baseline"):
+            listener.on_new_baseline(baseline)
+
+
 @dataclass(frozen=True)
 class Decision:
     """A decision, not yet carried out. Without an `action` it is routine steering, and no event."""
@@ -45,6 +65,10 @@ class Decision:
     cause: str = ""
     remedy: str = ""  # completes "..., so ": "cut the learning rate"
     value: float = 0.0  # whatever `act` needs to know
+    found: Cause | None = field(default=None, kw_only=True)
+    new_baseline: Baseline | None = field(default=None, kw_only=True)
+    restored_step: int | None = field(default=None, kw_only=True)
+    kl_target: float | None = field(default=None, kw_only=True)
 
 
 class StabilityCallback(Callback):
@@ -54,6 +78,7 @@ class StabilityCallback(Callback):
         when: Conditions, any one of which sets it off: "METRIC > NUMBER", "METRIC < NUMBER", or objects.
         name: Its name in events. In configs, a later callback of the same class and name replaces it.
         warn_only: Report what it would have done, and change nothing.
+        tasks: Those of rl, sft, reward and dpo that it is for; by default all. It leaves a run of any other.
     """
 
     kept: tuple[str, ...] = ()  # attributes that a resume restores: numbers, or objects with a state_dict
@@ -61,7 +86,12 @@ class StabilityCallback(Callback):
     needs_tensors = False  # whether it touches weights, gradients or optimizers
     turn = 0  # one with a higher number runs behind the others
 
-    def __init__(self, when: When = None, *, name: str | None = None, warn_only: bool = False) -> None:
+    def __init__(
+        self, when: When = None, *, name: str | None = None, warn_only: bool = False, tasks: Sequence[str] | None = None
+    ) -> None:
+        self.tasks = tuple(TASKS if tasks is None else [tasks] if isinstance(tasks, str) else tasks)
+        for task in self.tasks:
+            require_choice("tasks", task, TASKS)
         self.conditions = parse_conditions(when)
         self.name, self.warn_only = name or type(self).__name__, warn_only
         if self.needs_when and not self.conditions:
@@ -78,11 +108,22 @@ class StabilityCallback(Callback):
         names = [name for condition in self.conditions for name in (condition.metric, *condition.companions)]
         return names + self.required_metrics()
 
+    def logged_metrics(self) -> list[str]:
+        """Those that the run logs because of it, so that `check` knows them."""
+        return []
+
     def windows(self) -> list[Window]:
         return [condition.window for condition in self.conditions]
 
     def attach(self, trainer: Any, module: Any) -> None:
         """Hook into the host, after any checkpoint has been restored. Skipped under `warn_only`."""
+
+    def inherited(self) -> str | None:
+        """What it has done to the run that still holds after a resume."""
+        return None
+
+    def lift(self) -> None:
+        """Undo that. It comes before `attach`."""
 
     def plan(self, progress: float) -> Decision | None:
         """Decide before a step, from the share of the run that is done."""
@@ -101,6 +142,11 @@ class StabilityCallback(Callback):
             condition.forget_after(step)
         self.watch.read(trainer)  # what it has not yet judged describes the abandoned weights
 
+    def on_new_baseline(self, baseline: Baseline) -> None:
+        """The prompts or the reward have changed, so scores no longer compare with earlier ones."""
+        for condition in self.conditions:
+            condition.restart(baseline)
+
     # What it builds on.
 
     def fired(self, reading: Reading) -> str | None:
@@ -115,7 +161,9 @@ class StabilityCallback(Callback):
             return Event(step, self.name, decision.action, decision.cause)
         if self.warn_only:
             return Event(step, self.name, "warn", f"{decision.cause}; without warn_only it would {decision.remedy}")
-        return Event(step, self.name, decision.action, f"{decision.cause}, so {decision.remedy}")
+        reason = f"{decision.cause}, so {decision.remedy}"
+        details = (decision.found, decision.new_baseline, decision.restored_step, decision.kl_target)
+        return Event(step, self.name, decision.action, reason, *details)
 
     def carry_out(self, trainer: Any, step: int, decision: Decision | None) -> None:
         if decision is None:
@@ -126,7 +174,9 @@ class StabilityCallback(Callback):
             self.act(trainer, trainer.lightning_module, decision)
 
     def read(self, trainer: Any, step: int) -> Reading:
-        return Reading(step, self._progress, self.watch.read(trainer))
+        """Empty while updates are held, as the scores then mean nothing."""
+        values, lab = self.watch.read(trainer), lab_of(trainer)
+        return Reading(step, self._progress, {} if lab is not None and lab.is_holding else values)
 
     def observe(self, trainer: Any) -> None:
         """Judge whatever has been logged since the last look."""
@@ -136,6 +186,9 @@ class StabilityCallback(Callback):
     # Lightning's hooks.
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        trainer.callbacks = for_task(trainer.callbacks, task_of(pl_module))
+        if self not in trainer.callbacks:
+            return
         self._start_afresh_for(trainer)
         if self.turn:
             trainer.callbacks = _in_turn(trainer.callbacks)
@@ -154,13 +207,20 @@ class StabilityCallback(Callback):
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if not self._running and not self.warn_only:
+            if getattr(trainer, "lift_remedies", False):
+                self.lift()
             self.attach(trainer, pl_module)
+            if remedy := self.inherited():
+                way = "with --lift_remedies true" if hasattr(trainer, "lift_remedies") else "under another `name`"
+                warn(f"The resumed run keeps {remedy}, from {self.name}. To lift that, resume {way}.")
         self._running = True
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         progress = run_progress(trainer, batch_idx)
         if progress is None and not all(window.is_whole_run for window in self.windows()):
             raise UsageError(f"{self.name} works by shares of the run, so set the trainer's max_steps or max_epochs.")
+        if self._progress == BEFORE_TRAINING:
+            self._note_changes(trainer)
         self._progress = progress or 0.0
         self.carry_out(trainer, trainer.global_step + 1, self.plan(self._progress))
 
@@ -201,6 +261,16 @@ class StabilityCallback(Callback):
             elif name in state_dict:
                 setattr(self, name, state_dict[name])
 
+    def _note_changes(self, trainer: Any) -> None:
+        """Those since the checkpoint, in the first step after a resume. The last callback that they concern tells."""
+        if (lab := lab_of(trainer)) is None or self is not next(filter(_has_baseline, trainer.callbacks[::-1]), None):
+            return
+        for change in lab.take_changes():
+            baseline = change.new_baseline or "all"
+            reason = f"{change.evidence}, so judge by a new baseline"
+            record(trainer, Event(trainer.global_step + 1, self.name, "adjust", reason, change.cause, baseline))
+            announce_baseline(trainer, baseline)
+
     def _start_afresh_for(self, trainer: Any) -> None:
         """Reused with another trainer, as in a sweep, it must not bring the last run's retries and cuts."""
         pristine, last_trainer = vars(self).pop("_reuse", (None, None))
@@ -239,3 +309,6 @@ class CoefficientCallback(StabilityCallback):
 
     def attach(self, trainer: Any, module: Any) -> None:
         self.coefficient.resume()
+
+    def lift(self) -> None:
+        self.coefficient.forget()

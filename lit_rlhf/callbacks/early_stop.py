@@ -7,9 +7,10 @@ from lit_rlhf.callbacks.seams.health import HealthySnapshots, awaited_judges, se
 from lit_rlhf.callbacks.seams.host import require_open_strategy
 from lit_rlhf.callbacks.seams.snapshots import SnapshotStore
 from lit_rlhf.conditions import Above, Below, Collapse, Condition, Reading, When
-from lit_rlhf.conditions.base import mean
-from lit_rlhf.conditions.metric_names import SCORE, VALIDATION
+from lit_rlhf.conditions.base import is_affected, mean
+from lit_rlhf.conditions.metric_names import SCORE, VALIDATION, VALIDATION_LOSS
 from lit_rlhf.errors import UsageError, require_choice
+from lit_rlhf.events import Baseline
 
 TRAINING_SMOOTH = 3  # one batch's score is mostly luck
 
@@ -58,7 +59,8 @@ class EarlyStop(StabilityCallback):
         self._restores = self._stopped = self._restored = False
 
     def required_metrics(self) -> list[str]:
-        return super().required_metrics() + ([self.best] if self.best and not self.is_auto else [])
+        is_optional = self.is_auto or any(each.optional and each.metric == self.best for each in self.conditions)
+        return super().required_metrics() + ([self.best] if self.best and not is_optional else [])
 
     def watched_metrics(self) -> list[str]:
         own = [self.best, self.collapse.metric, *self.collapse.companions] if self.best else []
@@ -67,7 +69,8 @@ class EarlyStop(StabilityCallback):
     def attach(self, trainer: Any, module: Any) -> None:
         # A host that does no RL logs no reward/score, and would pay for its copies in vain.
         is_guess = self.is_auto and self.best == SCORE and not hasattr(module, "objective")
-        self._restores = self.best is not None and not is_guess
+        never_comes = self.best == VALIDATION_LOSS and not trainer.enable_validation
+        self._restores = self.best is not None and not (is_guess or never_comes)
         self._stopped = self._restored = False
         if self._restores:
             require_open_strategy(trainer, self.name)
@@ -88,9 +91,9 @@ class EarlyStop(StabilityCallback):
         if decision and self._restores and self._ranks() and not self._reached_goal():
             while self.snapshots.on_probation:  # any that are left met no harm
                 self.snapshots.promote()
-            decision = _Restore(
-                "stop", decision.cause, f"end the run with the weights of step {self.snapshots.healthy.step}"
-            )
+            best = self.snapshots.healthy.step
+            remedy = f"end the run with the weights of step {best}"
+            decision = _Restore("stop", decision.cause, remedy, restored_step=best)
         self.carry_out(trainer, reading.step, decision)
 
     def act(self, trainer: Any, module: Any, decision: Decision) -> None:
@@ -105,6 +108,14 @@ class EarlyStop(StabilityCallback):
             self.snapshots.drop_after(step)
             self.collapse.forget_after(step)
             self.recent = []
+
+    def on_new_baseline(self, baseline: Baseline) -> None:
+        super().on_new_baseline(baseline)
+        self.collapse.restart(baseline)
+        if self._restores and is_affected(self.best or "", baseline):
+            self.recent = []
+            for snapshot in (self.snapshots.healthy, *self.snapshots.on_probation):
+                snapshot.score = -math.inf
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         super().on_train_end(trainer, pl_module)

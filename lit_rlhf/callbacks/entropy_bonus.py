@@ -8,13 +8,17 @@ from lit_rlhf.algorithms.losses import Tokens
 from lit_rlhf.callbacks.base import Decision, StabilityCallback
 from lit_rlhf.callbacks.seams.host import objective_of
 from lit_rlhf.conditions import Reading, When
+from lit_rlhf.conditions.base import MEMORY
 from lit_rlhf.errors import UsageError, require_positive, warn_idle
 
 LEAST_SHARE = 0.01  # of `coef`, that steering may fall to
+CLIMB, CUT = 1.5, 0.1
 
 
 class EntropyBonus(StabilityCallback):
     """Pays the policy for entropy: always, once a condition has fired, or just enough to hold a target.
+
+    A bonus with no target is cut to a tenth when a rollback undoes a climb in entropy, or the retry would climb again.
 
     Args:
         coef: The bonus for each nat. With a target, its starting value.
@@ -26,7 +30,7 @@ class EntropyBonus(StabilityCallback):
         gain: Steering changes the bonus's logarithm by at most this in a step.
     """
 
-    kept = ("fired_at", "scale", "reported_scale")
+    kept = ("fired_at", "scale", "reported_scale", "entropies")
 
     def __init__(
         self,
@@ -48,6 +52,7 @@ class EntropyBonus(StabilityCallback):
         self.max_coef, self.gain = max_coef, gain
         self.fired_at: int | None = None
         self.scale = self.reported_scale = 1.0
+        self.entropies: list[tuple[int, float]] = []  # by step
 
     @property
     def coef(self) -> float:
@@ -58,11 +63,39 @@ class EntropyBonus(StabilityCallback):
         own = [] if self.target is None else [self.monitor]
         return own + super().required_metrics()
 
+    def watched_metrics(self) -> list[str]:
+        return [*super().watched_metrics(), self.monitor]
+
+    def inherited(self) -> str | None:
+        return f"an entropy bonus cut to {self.coef:.3g}" if self.target is None and self.scale < 1 else None
+
+    def lift(self) -> None:
+        self.scale = self.reported_scale = 1.0
+
+    def on_rollback(self, trainer: Any, module: Any, step: int) -> None:
+        super().on_rollback(trainer, module, step)
+        undone = [entropy for at, entropy in self.entropies if at > step]
+        self.entropies = [pair for pair in self.entropies if pair[0] <= step]
+        if self.coef and self.target is None and undone and undone[-1] > CLIMB * undone[0]:
+            cause = f"{self.monitor} went from {undone[0]:.3g} to {undone[-1]:.3g} in the steps that were undone"
+            decision = Decision("adjust", cause, f"cut the entropy bonus to {self.coef * CUT:.3g}")
+            self.carry_out(trainer, trainer.global_step, decision)
+            self.scale *= CUT
+
+    @property
+    def _term_name(self) -> str:
+        return "entropy" if self.name == "EntropyBonus" else self.name
+
+    def logged_metrics(self) -> list[str]:
+        return [f"actor/{self._term_name}_loss"]
+
     def attach(self, trainer: Any, module: Any) -> None:
-        objective_of(module, self.name).add_term("entropy" if self.name == "EntropyBonus" else self.name, self._term)
+        objective_of(module, self.name).add_term(self._term_name, self._term)
 
     def decide(self, reading: Reading) -> Decision | None:
         was_on = self.coef > 0
+        if self.monitor in reading.values:
+            self.entropies = [*self.entropies, (reading.step, reading.values[self.monitor])][-MEMORY:]
         if cause := self.fired(reading):
             self.fired_at = reading.step
             if not was_on:

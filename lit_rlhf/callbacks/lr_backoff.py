@@ -1,20 +1,23 @@
 import math
+from dataclasses import replace
 from typing import Any
 
 from lit_rlhf.callbacks.base import Decision, StabilityCallback
-from lit_rlhf.callbacks.seams.learning_rate import cut_learning_rate
+from lit_rlhf.callbacks.seams.learning_rate import cut_learning_rate, describe_cut
 from lit_rlhf.conditions import Reading, When
 from lit_rlhf.conditions.base import mean
-from lit_rlhf.conditions.metric_names import STEP_KL
+from lit_rlhf.conditions.metric_names import KL_NOISE, STEP_KL
 from lit_rlhf.errors import require_between, require_positive
+from lit_rlhf.events import Baseline
 
 STANDSTILL = 1e-9
+NOISE_MARGIN = 2.0  # times kl/noise
 
 
 class LRBackoff(StabilityCallback):
     """Cuts the learning rate when a condition fires, and gives it back after calm stretches.
 
-    The cut multiplies whatever the schedule sets.
+    The cut multiplies whatever the schedule sets. In half precision, it judges the step KL less its noise.
 
     Args:
         when: Conditions, any one of which sets it off.
@@ -27,7 +30,7 @@ class LRBackoff(StabilityCallback):
         policy_only: Cut only the first optimizer's rate, so that a critic goes on learning.
     """
 
-    kept = ("scale", "calm_since", "step_kls", "ceiling")
+    kept = ("scale", "calm_since", "step_kls", "ceiling", "is_forgiven")
     needs_when = needs_tensors = True
 
     def __init__(
@@ -50,18 +53,47 @@ class LRBackoff(StabilityCallback):
         self.scale, self.calm_since = 1.0, 0
         self.ceiling = 1.0  # the share of the scheduled rate that it may give back
         self.step_kls: list[float] = []  # the last few
+        self.is_forgiven = self._has_gone_back = False
 
     def required_metrics(self) -> list[str]:
         own = [STEP_KL] if self.aim or self.recover_below else []
         return own + super().required_metrics()
 
+    def watched_metrics(self) -> list[str]:
+        return [*super().watched_metrics(), KL_NOISE]
+
+    def inherited(self) -> str | None:
+        return describe_cut(self.scale)
+
+    def lift(self) -> None:
+        self.scale = self.ceiling = 1.0
+
     def attach(self, trainer: Any, module: Any) -> None:
         cut_learning_rate(trainer, lambda: self.scale, self.policy_only)
 
+    def on_rollback(self, trainer: Any, module: Any, step: int) -> None:
+        super().on_rollback(trainer, module, step)
+        self._has_gone_back = True
+
+    def on_new_baseline(self, baseline: Baseline) -> None:
+        super().on_new_baseline(baseline)
+        self.is_forgiven = self._has_gone_back and self.scale < self.ceiling
+
     def decide(self, reading: Reading) -> Decision | None:
+        self._has_gone_back = False
+        if self.is_forgiven:
+            self.scale, self.is_forgiven = self.ceiling, False
+            cause = "the large steps were undone, and the reward that drew them is gone"
+            return Decision("adjust", cause, f"raise the learning rate to {self.scale:.3g} of its schedule")
+        return self._steer(reading)
+
+    def _steer(self, reading: Reading) -> Decision | None:
+        measured = step_kl = reading.values.get(STEP_KL, math.nan)
+        if reading.values.get(KL_NOISE):  # no cut would lower this part of it
+            step_kl = max(measured - NOISE_MARGIN * reading.values[KL_NOISE], 0.0)
+            reading = replace(reading, values={**reading.values, STEP_KL: step_kl})
         cause = self.fired(reading)
-        step_kl = reading.values.get(STEP_KL, math.nan)
-        if self.recover_below and abs(step_kl) < STANDSTILL:
+        if self.recover_below and abs(measured) < STANDSTILL:
             self.calm_since += 1  # with no update, the rate has not been tried
         elif math.isfinite(step_kl):
             self.step_kls = [*self.step_kls, step_kl][-(self.recover_after or 1) :]

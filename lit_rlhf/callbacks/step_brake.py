@@ -8,6 +8,7 @@ from lit_rlhf.callbacks.seams.host import veto
 from lit_rlhf.callbacks.seams.journal import run_folder
 from lit_rlhf.conditions import Reading, When
 from lit_rlhf.errors import warn
+from lit_rlhf.protocols import ListsLateMetrics
 
 
 class StepBrake(StabilityCallback):
@@ -43,7 +44,7 @@ class StepBrake(StabilityCallback):
         seen_in_time = set(self.watch.seen)
         late = self.watch.read(trainer).keys()  # too late to act on, and not to be taken for the next iteration's
         # RLHFModule logs kl/step late only where an iteration has no further update to drop.
-        if (unseen := late - seen_in_time) and not hasattr(trainer.lightning_module, "late_metrics"):
+        if (unseen := late - seen_in_time) and not isinstance(trainer.lightning_module, ListsLateMetrics):
             warn(f"{self.name} cannot act on {min(unseen)!r}, which is logged only after the updates.")
 
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Optimizer) -> None:

@@ -9,6 +9,7 @@ from itertools import pairwise
 from typing import Any
 
 from lit_rlhf.errors import UsageError, require_between, require_positive
+from lit_rlhf.events import Baseline
 
 MEMORY = 200  # readings that a condition remembers
 
@@ -59,10 +60,15 @@ class Condition(ABC):
         patience: Readings in a row that must breach it.
         cooldown: Steps after firing in which it stays silent.
         optional: Whether the metric may be absent from the run.
+        after_step: It stays silent up to and in this step.
     """
 
     # Whether it means that the weights have gone bad, and not merely that they have stopped improving.
     means_harm = True
+    # Whether it compares the run with its own past, which other prompts or another reward make unfair.
+    has_baseline = False
+    # Whether it shows harm that the score does not show yet.
+    is_early_sign = False
 
     def __init__(
         self,
@@ -73,20 +79,26 @@ class Condition(ABC):
         patience: int = 1,
         cooldown: int = 0,
         optional: bool = False,
+        after_step: int | None = None,
     ) -> None:
         require_positive(patience=patience)
-        require_between(0, cooldown=cooldown)
+        require_between(0, cooldown=cooldown, after_step=after_step)
         self.metric, self.window = metric, Window(start, end)
         self.patience, self.cooldown, self.optional = patience, cooldown, optional
         self.history: deque[Row] = deque(maxlen=MEMORY)
         self.breaches = 0  # in a row, up to the last reading
-        self.silent_until = -1
+        self.silent_until = -1 if after_step is None else after_step
         self.is_finite = True  # whether the metric's last value was
 
     @property
     def companions(self) -> tuple[str, ...]:
         """Other metrics that it reads, where they are logged."""
         return ()
+
+    @property
+    def is_wary(self) -> bool:
+        """Whether the metric is well on its way to a breach, so that these weights are no good to go back to."""
+        return False
 
     def blind_spot(self, logged: Collection[str]) -> str | None:
         """What it cannot see in a run that logs its metric, but only these others."""
@@ -124,6 +136,16 @@ class Condition(ABC):
             self.history.pop()
         self.breaches, self.is_finite = 0, True
 
+    def restart(self, baseline: Baseline) -> None:
+        """What the metrics measure has changed, so later readings are not to be compared with earlier ones."""
+        if self.has_baseline and is_affected(self.metric, baseline):
+            self.history.clear()
+            self.breaches = 0
+
+    def carried(self, key: str, default: float) -> float:
+        """What the row before the last had under `key`. Kept in the rows, it goes back with a rollback."""
+        return self.history[-2].get(key, default) if len(self.history) > 1 else default
+
     def values(self, count: int = MEMORY, key: str = "value") -> list[float]:
         """The last `count` values, oldest first."""
         rows = (self.history[back] for back in range(-min(count, len(self.history)), 0))
@@ -136,6 +158,10 @@ class Condition(ABC):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.history = deque(state["history"], maxlen=MEMORY)
         vars(self).update(state["flags"])
+
+
+def is_affected(metric: str, baseline: Baseline) -> bool:
+    return baseline in ("all", "validation" if metric.startswith("val") else "training")
 
 
 def mean(values: Sequence[float]) -> float:

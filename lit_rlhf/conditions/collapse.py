@@ -6,29 +6,43 @@ from statistics import median
 from typing import Any
 
 from lit_rlhf.conditions.base import Condition, Reading, Row, mean, noise
-from lit_rlhf.conditions.metric_names import DIVERSITY, ENTROPY, KL, LENGTH, LEVELS, RESPONSES, TRUTHS, VALIDATION
+from lit_rlhf.conditions.metric_names import (
+    DIVERSITY,
+    ENTROPY,
+    KL,
+    LENGTH,
+    LEVELS,
+    RESPONSES,
+    TASK_LEVELS,
+    TRUTHS,
+    VALIDATION,
+)
 from lit_rlhf.conditions.trends import MIN_HISTORY, NOISE_HISTORY, Drop
 from lit_rlhf.errors import require_between, require_positive
+from lit_rlhf.events import Baseline
 
-SIGNS = (KL, ENTROPY, LEVELS, RESPONSES, TRUTHS, DIVERSITY, LENGTH)  # what it keeps of each step, beside the score
+# What it keeps of each step, beside the score.
+SIGNS = (KL, ENTROPY, LEVELS, TASK_LEVELS, RESPONSES, TRUTHS, DIVERSITY, LENGTH)
 SMOOTH = 3
 SURPRISE = "the reference's loss on the responses"  # entropy plus KL
 GRADER_LEVELS = 4  # right or wrong, and perhaps well formed or not
 CREDIT_LEVELS = 16
+EXTREME_KL = 2.0  # nats a token, which no healthy run of a large model was seen to near
 SEVERE_LOSS, SEVERE_DRIFT = 2.5, 0.2  # times `diversity_loss`, which needs only this share of `drift`
 
 
 def is_graded(row: Row) -> bool:
     """Whether the reward gives right or wrong; or partial credit, as scores that often tie on a ground truth do."""
     partial_credit = min(row.get(RESPONSES, 0) / 2, CREDIT_LEVELS) if row.get(TRUTHS, 0) > 0.5 else 0
-    return row.get(LEVELS, math.inf) <= max(GRADER_LEVELS, partial_credit)
+    return row.get(TASK_LEVELS, row.get(LEVELS, math.inf)) <= max(GRADER_LEVELS, partial_credit)
 
 
 class Collapse(Condition):
     """The policy has run far from its start, and its diversity, fluency, length or validation score has gone wrong.
 
     Neither half is enough. A policy that learns a verifiable task rightly drifts, and one that has not
-    drifted cannot have collapsed. While the reward is a grader's, only validation counts.
+    drifted cannot have collapsed. While the reward is a grader's, only validation counts. A log that does not
+    show what kind of reward it had may be a grader's, so there only an extreme KL counts.
 
     Args:
         metric: The training score.
@@ -39,6 +53,7 @@ class Collapse(Condition):
     """
 
     name = "collapse"
+    has_baseline = is_early_sign = True
 
     def __init__(
         self,
@@ -74,17 +89,21 @@ class Collapse(Condition):
         row = {name: reading.values[name] for name in names if math.isfinite(reading.values.get(name, math.nan))}
         if self.metric not in row:
             return False
-        if LEVELS in row:  # the most so far, since a hacked score may sit at one value too
-            row[LEVELS] = max([row[LEVELS], *self.values(1, LEVELS)])
+        for name in row.keys() & {LEVELS, TASK_LEVELS}:  # the most so far: a hacked score may sit at one value too
+            row[name] = max([row[name], *self.values(1, name)])
         if KL in row and ENTROPY in row:
             row[SURPRISE] = row[KL] + row[ENTROPY]
         self.history.append(row | {"step": reading.step})
-        if not self.opening or (len(self.opening) < MIN_HISTORY and self._distance(1)[0] < self.drift / 2):
+        if (
+            not self.opening
+            or self._is_opening
+            or (len(self.opening) < MIN_HISTORY and self._distance(1)[0] < self.drift / 2)
+        ):
             self.opening.append(row)
         return True
 
     def breach(self) -> str | None:
-        distance, evidence = self._distance(SMOOTH)
+        distance, evidence = min(self._distance(SMOOTH), self._distance(1))  # it may be on its way back already
         symptom = self._symptom(distance / self.drift)
         if symptom is None:
             return None
@@ -94,6 +113,11 @@ class Collapse(Condition):
         super().forget_after(step)
         self.validation.forget_after(step)
 
+    def restart(self, baseline: Baseline) -> None:
+        super().restart(baseline)
+        self.validation.restart(baseline)
+        self.opening = self.opening if self.history else []
+
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"opening": list(self.opening), "validation": self.validation.state_dict()}
 
@@ -101,6 +125,11 @@ class Collapse(Condition):
         super().load_state_dict(state)
         self.opening = state["opening"]
         self.validation.load_state_dict(state["validation"])
+
+    @property
+    def _is_opening(self) -> bool:
+        """Where the first reading had drifted already, as after a new baseline, the first few are the start."""
+        return len(self.opening) < MIN_HISTORY and self.opening[0].get(KL, 0) >= self.drift / 2
 
     def _distance(self, readings: int) -> tuple[float, str]:
         if recent := self.values(readings, KL):
@@ -111,19 +140,25 @@ class Collapse(Condition):
         return 0.0, ""
 
     def _symptom(self, drifts: float) -> str | None:
+        is_strange = self._now(SURPRISE) > self._start(SURPRISE) + self.surprise and self._is_clear(SURPRISE)
+        if self.history[-1].keys().isdisjoint((LEVELS, DIVERSITY)):
+            is_extreme = min(self.values(SMOOTH, KL), default=0) > max(EXTREME_KL, self.drift)
+            return self._change(SURPRISE) if is_strange and is_extreme and not self._is_opening else None
         if drifts > 1 and self.validation.breaches:
             return self.validation.breach()
-        if drifts <= SEVERE_DRIFT or is_graded(self.history[-1]):
+        if drifts <= SEVERE_DRIFT or self._is_opening or is_graded(self.history[-1]):
             return None
         allowed_loss = self.diversity_loss * (1 if drifts > 1 else SEVERE_LOSS)
         if self._now(DIVERSITY) < self._start(DIVERSITY) * (1 - allowed_loss) and self._is_clear(DIVERSITY):
             return self._change(DIVERSITY)
-        if drifts > 1 and self._now(SURPRISE) > self._start(SURPRISE) + self.surprise and self._is_clear(SURPRISE):
+        if drifts > 1 and is_strange:
             return self._change(SURPRISE)
         # Not by entropy alone: a model that learns to reason gets surer and longer at once.
         if drifts > 1 and KL in self.history[-1] and self._is_clear(LENGTH):
-            shorter, longer = sorted((self._start(LENGTH), self._now(LENGTH)))
-            return self._change(LENGTH) if longer > shorter * self.length_factor else None
+            start, now = self._start(LENGTH), self._now(LENGTH)
+            may_reason = self.history[-1].get(TRUTHS, 0) > 0.5  # towards a right answer, which takes more words
+            is_off = start > now * self.length_factor or (now > start * self.length_factor and not may_reason)
+            return self._change(LENGTH) if is_off else None
         return None
 
     def _is_clear(self, name: str) -> bool:

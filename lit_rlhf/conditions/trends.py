@@ -1,6 +1,7 @@
 """Conditions that compare a run with its own history."""
 
 import math
+from collections.abc import Sequence
 from statistics import median
 from typing import Any
 
@@ -9,11 +10,14 @@ from lit_rlhf.errors import require_between, require_choice, require_positive
 
 MIN_HISTORY = 5  # readings before a level or a noise is known
 NOISE_HISTORY = 50
+SIGMAS = 2.5  # standard errors that make a rise clear
 WILD = 5.0  # times the standard error that the best score had
 
 
 class _Trend(Condition):
     """Leaves non-finite values to `NonFinite`, since one would spoil every later comparison."""
+
+    has_baseline = True
 
     def remember(self, reading: Reading) -> bool:
         return math.isfinite(reading.values.get(self.metric, math.nan)) and super().remember(reading)
@@ -67,10 +71,6 @@ class _Score(_Trend):
         recent = self.values(self.smooth)
         return self.sign * mean(recent) if len(recent) == self.smooth else None
 
-    def carried(self, key: str, default: float) -> float:
-        """What the row before the last had under `key`. Kept in the rows, it goes back with a rollback."""
-        return self.history[-2].get(key, default) if len(self.history) > 1 else default
-
 
 class Drop(_Score):
     """The score has fallen from its best by more than sampling noise explains.
@@ -104,6 +104,19 @@ class Drop(_Score):
     def companions(self) -> tuple[str, ...]:
         return (f"{self.metric}_stderr",)
 
+    @property
+    def change(self) -> str:
+        best, now = self.sign * self.history[-1]["best"], mean(self.values(self.smooth))
+        return f"{self.metric} went from {best:.3g} to {now:.3g}"
+
+    @property
+    def has_gained(self) -> bool:
+        """Whether the score is above its first level by more than noise."""
+        if (level := self.level()) is None:
+            return False
+        error = max(noise(self.values(NOISE_HISTORY), ignore=1), self._logged_error())
+        return level - self.history[-1]["first"] > SIGMAS * error * math.sqrt(2 / self.smooth)
+
     def remember(self, reading: Reading) -> bool:
         if not super().remember(reading):
             return False
@@ -118,7 +131,9 @@ class Drop(_Score):
         doubt = self.sigmas * max(error - WILD * max(self.carried("best_error", -1.0), 0.0), 0.0)
         if held - doubt > self.carried("best", -math.inf):
             # The scatter around the best stays with it: a later run of zeros has none.
-            scatter = noise(self.values(NOISE_HISTORY))
+            # Between the first two validations lies much of a run's gain, which is no noise.
+            values = self.values(NOISE_HISTORY)
+            scatter = noise(values[1:] if self.smooth == 1 else values)
             row |= {"best": held, "best_error": error, "best_scatter": scatter, "best_count": row["count"]}
         else:
             row |= {key: self.carried(key, 0.0) for key in ("best", "best_error", "best_scatter", "best_count")}
@@ -216,3 +231,17 @@ class Swing(_Trend):
         if change <= self.share * abs(before):
             return None
         return f"{self.metric} went from {before:.4g} to {now:.4g}, by more than {self.share:.0%}"
+
+
+def rises(values: Sequence[float], least: float = 0.0) -> bool:
+    """Whether the last third lies above the start by more than noise, and by more than `least`."""
+    if len(values) < 4:
+        return False
+    scatter = noise(values) * (1 + 2 / len(values))  # few readings may understate it
+    third = len(values) // 3
+    end = mean(values[-third:])
+    # A short start shows a quick rise, and a long one a slow rise.
+    return any(
+        end - mean(values[:head]) > max(SIGMAS * scatter * math.sqrt(1 / head + 1 / third), least, 1e-9)
+        for head in (1, min(third, MIN_HISTORY), third)
+    )

@@ -17,7 +17,8 @@ def calibrate(history: History, preset: list[Spec]) -> tuple[list[Spec], list[st
     """The callbacks of recommended.yaml, refitted; and notes on where each number comes from."""
     if len(history) < MIN_ITERATIONS:
         raise UsageError(f"The run has {len(history)} iterations; calibrating takes {MIN_ITERATIONS} or more.")
-    arguments = {spec["class_path"].rpartition(".")[2]: spec.setdefault("init_args", {}) for spec in preset}
+    of_rl = [spec for spec in preset if "rl" in spec.setdefault("init_args", {}).get("tasks", ["rl"])]
+    arguments = {spec["class_path"].rpartition(".")[2]: spec["init_args"] for spec in of_rl}
     rollback, notes = arguments["Rollback"]["when"], []
 
     for option in ("kl_factor", "kl_floor"):  # no leash answers to the limits added here

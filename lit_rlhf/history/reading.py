@@ -1,14 +1,17 @@
 """Reads a run's metrics from a CSV file or from verl's console log."""
 
-import csv
 import math
 import re
-from collections import Counter, defaultdict
+import zlib
+from collections import defaultdict
 from collections.abc import Iterator
+from io import StringIO
 from pathlib import Path
 
 from lit_rlhf.errors import UsageError, first_line, warn
-from lit_rlhf.history.files import is_count, read_text
+from lit_rlhf.history.files import is_count
+from lit_rlhf.prompts.delimited import Table
+from lit_rlhf.prompts.text import open_text
 
 METRICS_FILE = "metrics.csv"
 MAX_MIB = 512
@@ -33,22 +36,23 @@ _VERL_VALIDATION = re.compile(r"val/test_score/.*|val-core/.*/mean@\d+")
 _STEP_COLUMNS = ("step", "_step", "global_step", "training/global_step")
 _CONSOLE_ROW = re.compile(r"\bstep:(\d{1,15}) - (.*)")
 _CONSOLE_PAIR = re.compile(r"(\S+):(?:\w+\.\w+\()?([-+]?(?:nan|inf|\d[\d.]*(?:e[-+]?\d+)?))")
+_THOUSANDS = re.compile(r"[1-9]\d{0,2}([,.' \xa0\u202f]\d{3})+")
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 
 
-def read_history(path: Path, is_live: bool = False) -> History:
+def read_history(path: Path, is_live: bool = False, encoding: str | None = None) -> History:
     """Each step's metrics under our names, in order. A folder stands for its metrics.csv.
 
     A file that `is_live` may have no row yet, or end in half of one.
     """
     path = path / METRICS_FILE if path.is_dir() else path
-    lines = _read_text(path).replace("\r\n", "\n").replace("\r", "\n").split("\n")
+    text = _read_text(path, "utf-8" if is_live else encoding)
     if is_live:
-        lines.pop()
-        if not any(lines[1:]):
+        text = text[: text.rfind("\n") + 1]
+        if not text.partition("\n")[2].strip("\n"):
             return []
     steps: dict[int, Metrics] = defaultdict(dict)
-    for step, metrics in list(_console_rows(lines)) or _csv_rows(path, lines):
+    for step, metrics in list(_console_rows(text.split("\n"))) or _csv_rows(path, text):
         steps[step] |= metrics
     if not steps:
         raise UsageError(f"{path} holds no rows of metrics.")
@@ -59,12 +63,16 @@ def finite_values(history: History, name: str) -> list[float]:
     return [metrics[name] for _, metrics in history if math.isfinite(metrics.get(name, math.nan))]
 
 
-def _read_text(path: Path) -> str:
+def _read_text(path: Path, encoding: str | None) -> str:
     try:
-        with path.open("rb") as file:
-            return read_text(file, path, MAX_MIB)
-    except OSError as error:
-        raise UsageError(f"Cannot read {path}: {error.strerror}.") from error
+        if path.stat().st_size <= (limit := MAX_MIB * 2**20):
+            # A pipe cannot be read twice, so its encoding is not looked for.
+            with open_text(path, encoding or (None if path.is_file() else "utf-8"), errors="replace") as file:
+                if len(text := file.read(limit + 1)) <= limit:
+                    return text
+    except (OSError, EOFError, zlib.error) as error:
+        raise UsageError(f"Cannot read {path}: {getattr(error, 'strerror', None) or first_line(error)}.") from error
+    raise UsageError(f"{path} is too long: the limit for such a file is {MAX_MIB} MiB.")
 
 
 def _console_rows(lines: list[str]) -> Iterator[tuple[int, Metrics]]:
@@ -74,56 +82,73 @@ def _console_rows(lines: list[str]) -> Iterator[tuple[int, Metrics]]:
             yield int(row[1]), {pair[1]: value for pair in pairs if pair and (value := _number(pair[2])) is not None}
 
 
-def _csv_rows(path: Path, lines: list[str]) -> Iterator[tuple[int, Metrics]]:
-    skipped, delimiter, names, step_column = _find_header(path, lines)
-    if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
-        raise UsageError(f"{path}, line {skipped} has two columns named {repeated[0]!r}.")
-    numeric, unreadable = set[str](), dict[str, str]()
-    for number, cells in _records(path, lines, skipped, delimiter):
-        if any(cell.strip() for cell in cells[len(names) :]):
-            raise UsageError(f"{path}, line {number} has {len(cells)} cells, but the header has {len(names)}.")
+def _csv_rows(path: Path, text: str) -> Iterator[tuple[int, Metrics]]:
+    table = Table.find(StringIO(text), path, _STEP_COLUMNS)
+    own = [cell.strip() for cell in table.header] if table else []
+    step_column = next((name for name in _STEP_COLUMNS if name in map(str.lower, own)), None)
+    if table is None or step_column is None or len(own) < 2:
+        raise UsageError(
+            f"{path} is neither a CSV file with a column `step`, nor a verl log with lines `step:1 - ...`."
+        )
+    # Our names are in lower case; a user's own keep theirs, unless all were changed.
+    names = own if step_column in own else [name.lower() for name in own]
+    table.require_distinct(names)
+    numbers = _Numbers(has_decimal_commas=table.delimiter != ",")
+    for origin, cells, _ in table.lines(may_be_short=True):
+        row = dict(zip(names, cells, strict=False))
+        yield numbers.step(row.pop(step_column, ""), origin, step_column), numbers.metrics(row, origin)
+    numbers.review()
+
+
+class _Numbers:
+    """Reads a table's cells. Where a comma does not divide them, a spreadsheet may use it for the decimal point."""
+
+    def __init__(self, has_decimal_commas: bool) -> None:
+        self.has_decimal_commas = has_decimal_commas
+        self.numeric, self.unreadable = set[str](), dict[str, str]()
+        self.has_plain_step = False
+        self.decimal_marks: set[str] = set()  # that some cell leaves no doubt of
+        self.doubts: dict[str, str] = {}  # by mark, a cell in which it may as well divide thousands
+
+    def step(self, cell: str, origin: str, column: str) -> int:
+        self.has_plain_step |= cell.isdecimal()
+        is_grouped = _THOUSANDS.fullmatch(cell) and (self.has_decimal_commas or "." not in cell)
+        if is_grouped and (self.has_plain_step or not cell.endswith((".000", ",000"))):
+            cell = re.sub(r"\D", "", cell)
+        elif is_grouped:
+            raise UsageError(
+                f"{origin}: the step {cell} may be {cell[:-4]} or a thousand times that. Write it plainly."
+            )
+        step = _number(cell.replace(",", ".") if self.has_decimal_commas else cell)
+        if step is None or not step.is_integer() or not is_count(int(step)):
+            raise UsageError(f"{origin} has no whole number, from 0 up, in its column {column!r}.")
+        return int(step)
+
+    def metrics(self, row: dict[str, str], origin: str) -> Metrics:
         metrics = {}
-        for name, cell in zip(names, map(str.strip, cells), strict=False):
-            # Where a comma does not divide cells, a spreadsheet uses it for the decimal point.
-            if (value := _number(cell.replace(",", ".") if delimiter != "," else cell)) is not None:
-                metrics[name] = value
-            elif cell:
-                unreadable.setdefault(name, f"{path}, line {number}, column {name!r}: {cell!r:.40} is not a number.")
-        numeric |= metrics.keys()
-        if not (step := metrics.pop(step_column, math.nan)).is_integer() or not is_count(int(step)):
-            raise UsageError(f"{path}, line {number} has no whole number, from 0 up, in its column {step_column!r}.")
-        yield int(step), metrics
-    for name, problem in unreadable.items():
-        if name in numeric:
-            raise UsageError(problem)
-        warn(f"{problem} The column is left out.")
+        for name, cell in row.items():
+            if (value := _number(cell.replace(",", ".") if self.has_decimal_commas else cell)) is None:
+                if cell:
+                    self.unreadable.setdefault(name, f"{origin}, column {name!r}: {cell!r:.40} is not a number.")
+                continue
+            metrics[name] = value
+            if self.has_decimal_commas and (mark := "," if "," in cell else "." if "." in cell else ""):
+                if _THOUSANDS.fullmatch(cell.lstrip("-")):
+                    self.doubts.setdefault(mark, f"{origin}, column {name!r}: {cell}")
+                else:
+                    self.decimal_marks.add(mark)
+        self.numeric |= metrics.keys()
+        return metrics
 
-
-def _records(path: Path, lines: list[str], skipped: int, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    """The rows that hold something, with the line that each begins on."""
-    # Strict, or a stray quote would swallow all rows after it.
-    reader = csv.reader(lines[skipped:], delimiter=delimiter, skipinitialspace=True, strict=True)
-    number = skipped + 1
-    try:
-        for cells in reader:
-            if any(cell.strip() for cell in cells):
-                yield number, cells
-            number = skipped + reader.line_num + 1
-    except csv.Error as error:
-        raise UsageError(f"{path}, line {number} has a stray quote or an endless cell: {first_line(error)}") from error
-
-
-def _find_header(path: Path, lines: list[str]) -> tuple[int, str, list[str], str]:
-    """The lines up to and with the header, its delimiter, its names, and the one that holds the step."""
-    for number, line in enumerate(lines[:20], 1):
-        for delimiter in ",;\t|":
-            cells = next(csv.reader([line[: csv.field_size_limit()]], delimiter=delimiter, skipinitialspace=True), [])
-            names = [cell.strip().lower() for cell in cells]
-            if len(names) > 1 and (step := next((name for name in _STEP_COLUMNS if name in names), None)):
-                # Our names are in lower case; a user's own keep theirs, unless all were changed.
-                own = [cell.strip() for cell in cells]
-                return number, delimiter, own if step in own else names, step
-    raise UsageError(f"{path} is neither a CSV file with a column `step`, nor a verl log with lines `step:1 - ...`.")
+    def review(self) -> None:
+        for mark, cell in self.doubts.items():
+            if mark not in (self.decimal_marks or {"."}):
+                kind = "comma" if mark == "," else "point"
+                raise UsageError(f"{cell} may have a decimal {kind}, or one between thousands. Write it plainly.")
+        for name, problem in self.unreadable.items():
+            if name in self.numeric:
+                raise UsageError(problem)
+            warn(f"{problem} The column is left out.")
 
 
 def _number(text: str) -> float | None:

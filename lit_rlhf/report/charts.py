@@ -8,6 +8,8 @@ from itertools import cycle
 from lit_rlhf.conditions.base import mean
 from lit_rlhf.conditions.engine_gap import HALF_PRECISION_LIMIT
 from lit_rlhf.conditions.metric_names import (
+    ACCURACY,
+    CHOSEN_LOG_RATIO,
     DIVERSITY,
     ENGINE_KL,
     ENTROPY,
@@ -15,16 +17,19 @@ from lit_rlhf.conditions.metric_names import (
     KL,
     KL_COEF,
     LENGTH,
+    LOSS,
     SCORE,
     STEP_KL,
+    TEACHER_KL,
     VALIDATION,
+    VALIDATION_LOSS,
 )
 from lit_rlhf.history.run import Run
 from lit_rlhf.report.curves import MOST_MARKS, Curve, Json, event_marks, label, notable, undone_stretches
 from lit_rlhf.report.words import duration
 
 COLOURS = ("#2563eb", "#ea580c", "#059669", "#9333ea", "#db2777", "#0891b2", "#a16207", "#64748b")
-PHASES = ("weight_sync", "sampling", "scoring", "evaluating", "updating")
+PHASES = ("tokenising", "weight_sync", "sampling", "scoring", "evaluating", "updating")
 UNDONE = "#64748b"
 LOG_FROM = 100  # the highest value over the lowest
 
@@ -41,6 +46,26 @@ class Panel:
 
 PANELS = (
     Panel("Score", "The mean reward, before any KL penalty.", {SCORE: "training", VALIDATION: "validation"}, ()),
+    Panel(
+        "Loss",
+        "Validation that rises while training falls is overfitting.",
+        {LOSS: "training", VALIDATION_LOSS: "validation"},
+        (),
+    ),
+    Panel(
+        "Accuracy",
+        "The share of pairs that are ranked right.",
+        {"train/accuracy": "training", ACCURACY: "validation"},
+        (0, 1),
+    ),
+    Panel(
+        "Rewards of the pairs",
+        "Under DPO, β times the log-ratio to the reference.",
+        {"train/chosen_reward": "chosen", "train/rejected_reward": "rejected"},
+        (),
+    ),
+    Panel("Chosen responses", "Their log-ratio to the reference, in nats a token.", {CHOSEN_LOG_RATIO: ""}, ()),
+    Panel("KL to the teacher", "Nats a token, on the policy's own samples.", {TEACHER_KL: ""}),
     Panel("KL to the reference", "Nats a token. It grows in a healthy run too.", {KL: KL}),
     Panel("Diversity", "The share of a batch's token pairs that are distinct.", {DIVERSITY: ""}, (0, 1)),
     Panel("KL coefficient", "The penalty for each nat.", {KL_COEF: ""}),
@@ -55,6 +80,8 @@ PANELS = (
         may_be_log=True,
     ),
     Panel("Learning rate", "The policy's, with the callbacks' cuts.", {"actor/lr": ""}),
+    Panel("Gradient norm", "Before clipping.", {"train/grad_norm": ""}, may_be_log=True),
+    Panel("Learning rate", "With the callbacks' cuts.", {"train/lr": ""}),
     Panel("Flat groups", "The share whose responses all score alike.", {FLAT_GROUPS: ""}, (0, 1), only_if_nonzero=True),
 )
 
@@ -90,7 +117,7 @@ def _over_iterations(panel: Panel, runs: Mapping[str, Run]) -> Chart:
         for metric, curve in curves.items():
             place, part = list(panel.metrics).index(metric), panel.metrics[metric] or metric
             values += curve.lows + curve.highs
-            style = {"mode": "lines+markers"} if metric == VALIDATION and len(curve.steps) < 30 else {}
+            style = {"mode": "lines+markers"} if metric.startswith("val/") and len(curve.steps) < 30 else {}
             if is_alone:
                 traces += curve.traces(part, COLOURS[place], **style)
             else:

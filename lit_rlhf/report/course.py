@@ -1,20 +1,31 @@
 """The iterations that led to a run's policy, and what changed over them."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache, partial
-from itertools import takewhile
+from functools import cache, cached_property, partial
+from itertools import pairwise, takewhile
 
-from lit_rlhf.conditions import Condition, Reading
-from lit_rlhf.conditions.base import mean, noise
+from lit_rlhf.conditions import Condition, NoLearning, Reading
+from lit_rlhf.conditions.base import is_affected, mean, noise
 from lit_rlhf.conditions.collapse import is_graded
-from lit_rlhf.conditions.metric_names import LEVELS, RESPONSES, SCORE, TRUTHS, VALIDATION
+from lit_rlhf.conditions.metric_names import (
+    HELD,
+    LEVELS,
+    RESPONSES,
+    SCORE,
+    TASK_LEVELS,
+    TASK_SCORE,
+    TRUTHS,
+    VALIDATION,
+)
+from lit_rlhf.conditions.no_learning import Obstacle
+from lit_rlhf.conditions.standard import standard_conditions
+from lit_rlhf.conditions.trends import SIGMAS, rises
 from lit_rlhf.events import Event
 from lit_rlhf.history.reading import History, finite_values
 
 EDGE = 5  # iterations whose mean stands for a run's start, or for its end
-SIGMAS = 2.5  # standard errors that make a rise clear
 LEAST_GAIN = 0.05  # of reward/std, or a long run could prove a gain that nobody would notice
 
 
@@ -37,10 +48,11 @@ class Alarm:
 
 
 class Course:
-    """A run's history without the stretches that were undone by putting back earlier weights."""
+    """A run's history without the stretches that were held, or undone by putting back earlier weights."""
 
-    def __init__(self, history: History, events: Iterable[Event]) -> None:
-        self.rows = history
+    def __init__(self, history: History, events: Sequence[Event]) -> None:
+        self.rows = [(step, metrics) for step, metrics in history if not metrics.get(HELD)]
+        self.baselines = [(event.step, event.new_baseline) for event in events if event.new_baseline]
         for event in events:
             if (restored := event.restored_step) is not None:
                 self._undo(restored, event)
@@ -50,7 +62,7 @@ class Course:
         values = self.values(name)
         if not values:
             return Change()
-        if name == VALIDATION:  # each is a mean over many prompts already
+        if name.startswith("val/"):  # each is a mean over many prompts already
             return Change(values[0], values[-1])
         edge = min(max(len(values) // 6, 1), EDGE)
         # In a run that moves fast, the first few iterations are no longer its start.
@@ -77,32 +89,79 @@ class Course:
     @property
     def is_graded(self) -> bool:
         """Whether the reward says right or wrong, under which responses rightly grow alike."""
-        return is_graded({name: max(values) for name in (LEVELS, RESPONSES, TRUTHS) if (values := self.values(name))})
+        kinds = {
+            name: max(values) for name in (LEVELS, TASK_LEVELS, RESPONSES, TRUTHS) if (values := self.values(name))
+        }
+        return is_graded(kinds)
 
     @property
     def stood_still(self) -> bool:
         """Whether the policy never changed, so that any rise is luck."""
         return any(self.values(name) and not any(self.values(name)) for name in ("actor/lr", "actor/grad_norm"))
 
-    def score_rose(self, since: float = 0.0) -> bool:
-        """Whether the training score rose by more than noise, from a share of the run to its end."""
-        values = self.values(SCORE)
-        return _rises(values[int(since * len(values)) :], LEAST_GAIN * mean(self.values("reward/std") or [0.0]))
+    def stretches(self, name: str) -> list[History]:
+        """The rows, cut wherever a new baseline for this metric begins."""
+        starts = sorted(step for step, baseline in self.baselines if is_affected(name, baseline))
+        bounds = pairwise([-math.inf, *starts, math.inf])
+        return [[row for row in self.rows if start <= row[0] < end] for start, end in bounds]
 
-    def validation_rose(self) -> bool:
-        scores, errors = self.values(VALIDATION), self.values(f"{VALIDATION}_stderr")
-        is_clear = scores[1:] and errors[1:] and scores[-1] - scores[0] > SIGMAS * math.hypot(errors[0], errors[-1])
-        return bool(is_clear) or _rises(scores)
+    def score_rose(self, since: float = 0.0, name: str = SCORE) -> bool:
+        """Whether the training score rose by more than noise, from a share of the run on."""
+        first = self.rows[int(since * len(self.rows))][0] if self.rows else 0
+        late = ([row for row in rows if row[0] >= first] for rows in self.stretches(name))
+        return any(
+            rises(finite_values(rows, name), LEAST_GAIN * mean(finite_values(rows, "reward/std") or [0.0]))
+            for rows in late
+        )
+
+    def validation_rose(self, sigmas: float = SIGMAS) -> bool:
+        def rose(rows: History) -> bool:
+            scores, errors = finite_values(rows, VALIDATION), finite_values(rows, f"{VALIDATION}_stderr")
+            is_clear = scores[1:] and errors[1:] and scores[-1] - scores[0] > sigmas * math.hypot(errors[0], errors[-1])
+            return bool(is_clear) or rises(scores)
+
+        return any(map(rose, self.stretches(VALIDATION)))
 
     def learnt(self) -> bool:
-        return not self.stood_still and (self.score_rose() or self.validation_rose())
+        has_risen = self.score_rose() or self.score_rose(name=TASK_SCORE) or self.validation_rose()
+        return has_risen and not self.stood_still
 
-    def alarm(self, condition: Condition) -> Alarm | None:
-        """Replays a callback's condition, and gives its last spell of breaches. A spell may have short lulls."""
-        since, last, reason = 0, None, ""
+    def gained(self) -> bool:
+        """More than `learnt` asks, for a run that went wrong before: its score may have risen by the same hack."""
+        if self.values(TASK_SCORE):
+            return self.score_rose(name=TASK_SCORE)
+        return self.validation_rose(sigmas=1) if len(self.values(VALIDATION)) > 2 else self.learnt()
+
+    @cached_property
+    def alarms(self) -> dict[str, Alarm]:
+        """What the conditions of recommended.yaml see in it, by their names in `standard_conditions`."""
+        found = {name: self.replay(condition) for name, condition in standard_conditions().items()}
+        return {name: alarm for name, alarm in found.items() if alarm}
+
+    @property
+    def obstacle(self) -> Obstacle | None:
+        """What keeps it from learning at its end."""
+        return self.no_learning.obstacle()
+
+    @cached_property
+    def no_learning(self) -> NoLearning:
+        condition = NoLearning()
+        for step, metrics in self.rows:
+            condition.remember(Reading(step, 0.0, metrics))
+        return condition
+
+    def replay(self, condition: Condition) -> Alarm | None:
+        """Its last spell of breaches, which may have short lulls."""
+        if not any(condition.metric in metrics for _, metrics in self.rows):
+            return None
+        since, last, reason, baselines = 0, None, "", sorted(self.baselines)
         for row, (step, metrics) in enumerate(self.rows):
+            while baselines and baselines[0][0] <= step:
+                condition.restart(baselines.pop(0)[1])
+                # The run's own experiment has found that the policy was not to blame.
+                last = last if condition.history or last is None or row - last > EDGE else None
             reason = condition.update(Reading(step, 0.0, metrics)) or reason
-            if condition.breaches:
+            if condition.breaches and reason:
                 since = step if last is None or row - last > EDGE else since
                 last = row
         if last is None:
@@ -119,16 +178,3 @@ class Course:
                 # Unless it set the event off, this step's validation came after it, and saw the restored weights.
                 rows.append((step, {name: value for name, value in metrics.items() if name.startswith("val/")}))
         self.rows = rows
-
-
-def _rises(values: list[float], least: float = 0.0) -> bool:
-    if len(values) < 4:
-        return False
-    scatter = noise(values) * (1 + 2 / len(values))  # few readings may understate it
-    third = len(values) // 3
-    end = mean(values[-third:])
-    # A short start shows a quick rise, and a long one a slow rise.
-    return any(
-        end - mean(values[:head]) > max(SIGMAS * scatter * math.sqrt(1 / head + 1 / third), least, 1e-9)
-        for head in (1, min(third, EDGE), third)
-    )

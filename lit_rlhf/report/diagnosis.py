@@ -3,13 +3,14 @@
 from dataclasses import dataclass, replace
 from statistics import median
 
-from lit_rlhf.conditions.metric_names import DIVERSITY, ENGINE_KL, ENTROPY, FLAT_GROUPS, KL, KL_COEF, SCORE, VALIDATION
+from lit_rlhf.conditions.metric_names import DIVERSITY, ENGINE_KL, ENTROPY, KL, KL_COEF, SCORE, TASK_SCORE, VALIDATION
 from lit_rlhf.events import Event
 from lit_rlhf.history.run import Run
 from lit_rlhf.report.course import EDGE, Course
-from lit_rlhf.report.faults import FAR_KL, LOW_ENTROPY, MOSTLY_FLAT, Faults
+from lit_rlhf.report.faults import FAR_KL, LOW_ENTROPY, Faults
 from lit_rlhf.report.findings import Finding, is_steered, more_penalty, movements, scaled_rate
-from lit_rlhf.report.words import counted, number
+from lit_rlhf.report.supervised import supervised_findings
+from lit_rlhf.report.words import counted, number, sentence
 
 # Iterations after which a flat score means something. A run that is still going gets the benefit of the doubt.
 ENOUGH, ENOUGH_WHILE_GOING = 8, 20
@@ -29,12 +30,17 @@ def diagnose(run: Run) -> Diagnosis:
     course = Course(run.history, [event for event in run.events if event is not run.stop])
     faults = Faults(run, course)
     rollbacks = [event for event in run.events if event.action == "rollback"]
-    verdict, *others = faults.find() or [_without_fault(run, course, rollbacks)]
+    is_rl = run.task == "rl"
+    findings = faults.find() if is_rl else supervised_findings(run, course)
+    verdict, *others = findings or [_without_fault(run, course, rollbacks)]
 
-    notes = [_told(event) for event in [*rollbacks[-TOLD_ROLLBACKS:], *filter(None, [run.stop])]]
+    cleared = [event for event in run.events if event.cause and event.action in ("adjust", "pause", "warn")]
+    notes = [
+        _told(event) for event in [*cleared[-TOLD_ROLLBACKS:], *rollbacks[-TOLD_ROLLBACKS:], *filter(None, [run.stop])]
+    ]
     if len(rollbacks) > TOLD_ROLLBACKS:
         notes.insert(0, f"The run was rolled back {len(rollbacks):,} times.")
-    if verdict.tone == "good":
+    if verdict.tone == "good" and is_rl:
         notes += _caveats(course, faults)
     return Diagnosis(verdict, others, notes, Course(run.history, run.events) if run.stop else course)
 
@@ -48,18 +54,20 @@ def _without_fault(run: Run, course: Course, rollbacks: list[Event]) -> Finding:
     if rollbacks and run.last_step - rollbacks[-1].step < EDGE:
         summary = "Too few iterations have followed the rollback to show that the run recovered."
         return Finding("Rolled back", summary, evidence, [] if run.is_going else gentler, tone="unsure")
+    if rollbacks and course.learnt():
+        return _after_rollbacks(run, course, rollbacks, evidence)
     if course.learnt():
-        return _recovered(run, course, rollbacks, evidence) if rollbacks else _healthy(run, course, evidence)
+        return _healthy(run, course, evidence)
     causes = _obstacles(run, course)
     length = counted(course.iterations, "iteration") + (" that were not undone" if rollbacks else "")
-    is_stuck = not run.is_going and course.iterations >= 3 and course.stood_still
+    is_stuck = course.obstacle or (not run.is_going and course.iterations >= 3 and course.stood_still)
     if is_stuck or course.iterations >= (ENOUGH_WHILE_GOING if run.is_going else ENOUGH):
         advice = list(causes.values()) or [
             "Run more iterations, or raise `--data.prompts_per_iteration`, so that a small gain shows above the noise.",
             *scaled_rate(course, 3),
         ]
-        summary = f"In {length}, the score has not risen by more than noise."
-        return Finding("No learning", summary, [*evidence[:3], *causes], advice)
+        summary = " ".join([f"In {length}, the score has not risen by more than noise.", *list(causes)[:1]])
+        return Finding("No learning", summary, [*evidence[:3], *list(causes)[1:]], advice)
     summary = f"No fault shows in {length}, and no clear gain yet."
     return Finding("Too early to tell", summary, evidence, tone="unsure")
 
@@ -77,7 +85,16 @@ def _healthy(run: Run, course: Course, evidence: list[str]) -> Finding:
     return Finding("Healthy", summary, evidence, [" ".join(advice)], tone="good")
 
 
-def _recovered(run: Run, course: Course, rollbacks: list[Event], evidence: list[str]) -> Finding:
+def _after_rollbacks(run: Run, course: Course, rollbacks: list[Event], evidence: list[str]) -> Finding:
+    if not course.gained():
+        summary = f"After {counted(len(rollbacks), 'rollback')}, the policy does the task no better than at the start."
+        advice = ["Read why it was rolled back, and mend that: often the reward pays for something besides the task."]
+        return Finding("No gain", summary, [*movements(course, TASK_SCORE), *evidence], advice)
+    last = rollbacks[-1]
+    is_relapse = any(event.restored_step == last.restored_step for event in rollbacks[:-1])
+    if is_relapse and run.last_step - last.step <= last.step - rollbacks[-2].step:
+        summary = "The retry before the last took longer than this to go wrong again, so the run may not be cured."
+        return Finding("Rolled back", summary, evidence, scaled_rate(course, 1 / 3), tone="unsure")
     retry = next((metrics for step, metrics in course.rows if step > rollbacks[-1].step), {})
     options = {"actor_lr": retry.get("actor/lr"), "kl_coef": retry.get(KL_COEF)}
     flags = " ".join(f"--model.{option} {value:.2g}" for option, value in options.items() if value)
@@ -92,29 +109,22 @@ def _recovered(run: Run, course: Course, rollbacks: list[Event], evidence: list[
 
 def _obstacles(run: Run, course: Course) -> dict[str, str]:
     """What keeps the run from learning, each with its remedy."""
-    flat, cut, share, kl = map(course.end, (FLAT_GROUPS, "response/truncated", "kl/share", KL))
-    has_no_signal = flat >= MOSTLY_FLAT or course.end("reward/std") == 0
-    obstacles = {}
-    if has_no_signal:
-        alike = f"In {flat:.0%} of the groups all responses" if flat >= MOSTLY_FLAT else "All responses"
-        obstacles[f"{alike} score alike, which teaches nothing."] = (
-            "Try the reward on a few responses with `lit-rlhf score`. If it is right, use prompts that the policy "
-            "solves now and then, a reward with partial credit, or a higher `--data.samples_per_prompt`."
-        )
-    if has_no_signal and cut > 0.5:
-        obstacles[f"{cut:.0%} of the responses are cut off."] = "Raise `--data.max_new_tokens`."
-    if not has_no_signal and share > 0.5:
+    if obstacle := course.no_learning.obstacle(least_readings=1):
+        return {sentence(obstacle.evidence): obstacle.remedy}
+    if (share := course.end("kl/share")) > 0.5:
         remedy = "Raise the `target` of `AdaptiveKL`." if is_steered(run) else "Lower `--model.kl_coef`."
-        obstacles[f"The KL penalty is {share:.0%} of the reward's size."] = remedy
-    elif not has_no_signal and abs(kl) < 0.005:
-        obstacles["The policy has hardly moved from the reference."] = scaled_rate(course, 10)[0]
-    return obstacles
+        return {f"The KL penalty is {share:.0%} of the reward's size.": remedy}
+    if abs(course.end(KL)) < 0.005:
+        return {"The policy has hardly moved from the reference.": scaled_rate(course, 10)[0]}
+    return {}
 
 
 def _caveats(course: Course, faults: Faults) -> list[str]:
     notes = []
-    if faults.collapse:
-        notes.append(f"From iteration {faults.collapse.since:,} there were signs of a collapse, which passed.")
+    for alarm in sorted(course.alarms.values(), key=lambda alarm: alarm.since)[:TOLD_ROLLBACKS]:
+        notes.append(f"At iteration {alarm.since:,}, recommended.yaml sees an alarm: {alarm.reason}.")
+    if obstacle := course.obstacle:
+        notes.append(f"{sentence(obstacle.evidence)} {obstacle.remedy}")
     if faults.entropy_left < LOW_ENTROPY:
         lost = 1 - faults.entropy_left
         notes.append(f"Entropy fell by {lost:.0%}. That is usual while a policy grows sure of right answers.")

@@ -1,33 +1,73 @@
-"""The ways in which a run goes wrong. docs/watching.md states each rule."""
+"""The ways in which a run goes wrong. docs/watching.md states each rule.
+
+Whatever a callback of recommended.yaml would act on is judged by that callback's own condition.
+"""
 
 import math
-from functools import cached_property
 from statistics import median
 
-from lit_rlhf.conditions import Collapse, Drop
+from lit_rlhf.causes.from_metrics import guess_cause
+from lit_rlhf.conditions import Drop
+from lit_rlhf.conditions.collapse import EXTREME_KL, SURPRISE
 from lit_rlhf.conditions.engine_gap import HALF_PRECISION_LIMIT, overlap_allowance
 from lit_rlhf.conditions.metric_names import (
     DIVERSITY,
     ENGINE_KL,
     ENTROPY,
     FLAT_GROUPS,
+    HELD,
     KL,
     LENGTH,
     SCORE,
     STEP_KL,
+    TASK_SCORE,
     VALIDATION,
 )
 from lit_rlhf.history.run import Run
 from lit_rlhf.report.course import EDGE, Alarm, Course
 from lit_rlhf.report.findings import Finding, guards, is_steered, more_penalty, movements, scaled_rate
-from lit_rlhf.report.words import number
+from lit_rlhf.report.words import number, sentence
 
 # KLs are in nats a token.
-FAR_KL, VERY_FAR_KL, EXTREME_KL = 0.5, 1.0, 2.0
+FAR_KL, VERY_FAR_KL = 0.5, 1.0
 KL_GROWTH = 1.5  # over the run's second half
-LOW_ENTROPY, SPENT_ENTROPY = 0.25, 0.05  # shares of the entropy at the start
+LOW_ENTROPY = 0.25  # as a share of the entropy at the start
 MOSTLY_FLAT = 0.8  # the share of groups whose responses score alike, from which too few teach anything
 SOLVED = 0.9  # a grader's score, from which a sure policy is the goal
+
+# For each early sign in `standard_conditions`: its title, what it means, and advice that comes before the usual.
+SIGNS = {
+    "negative kl": (
+        "Sampler mismatch",
+        "The responses no longer come from the policy that is trained, so its gradients are biased.",
+        "Check that the sampler takes each weight update, and that both sides see the same tokens.",
+    ),
+    "entropy": (
+        "Entropy blow-up",
+        "Entropy has risen far above its low: the policy is turning to random text.",
+        "Lower or remove any entropy bonus, and use more prompts in each iteration.",
+    ),
+    "short": (
+        "Length collapse",
+        "The responses have shrunk to a fraction of their length.",
+        "Check whether a short or empty response outscores an honest attempt, and lower any length penalty.",
+    ),
+    "long": (
+        "Length runaway",
+        "The responses have grown into the length limit, and the score has not gained by it.",
+        "Read the last responses for repetition, and add `OverlongPenalty` or `--data.mask_truncated true`.",
+    ),
+    "climb": (
+        "Gradient explosion",
+        "The gradient norm has climbed far above its usual size.",
+        "Check `kl/engine` for a sampler that differs from the trainer.",
+    ),
+    "dead": (
+        "No gradient left",
+        "The responses to each prompt all score alike, so nothing is learnt any more.",
+        "Try the reward on a few of the last responses with `lit-rlhf score`.",
+    ),
+}
 
 
 class Faults:
@@ -38,12 +78,46 @@ class Faults:
 
     def find(self) -> list[Finding]:
         """Causes come before their effects."""
-        checks = (self.mismatch, self.divergence, self.hacking, self.entropy_collapse, self.runaway, self.lost_score)
-        return [finding for check in checks if (finding := check())]
+        causes = [check() for check in (self.outage, self.mismatch, self.divergence, self.winning_penalty)]
+        effects = [check() for check in (self.entropy_collapse, self.runaway, self.lost_score)]
+        # Of a hack and the signs, whichever showed first.
+        signs = sorted(filter(None, [self.hacking(), *map(self.sign, SIGNS)]), key=lambda each: each.since or 0)
+        return [finding for finding in (*causes, *signs, *effects) if finding]
 
-    @cached_property
+    @property
     def collapse(self) -> Alarm | None:
-        return self.course.alarm(Collapse(surprise=None))  # that symptom alone is called a KL runaway
+        alarm = self.course.alarms.get("collapse")
+        return alarm if alarm and SURPRISE not in alarm.reason else None  # that symptom alone is called a KL runaway
+
+    def sign(self, name: str) -> Finding | None:
+        """One that has passed still counts, if the score never came back."""
+        alarm = self.course.alarms.get(name)
+        if alarm is None or not (alarm.lasts or self._score_drop or self._validation_drop or not self.course.learnt()):
+            return None
+        title, summary, advice = SIGNS[name]
+        evidence = [sentence(alarm.reason), *movements(self.course, SCORE, VALIDATION)]
+        gentler = [*scaled_rate(self.course, 1 / 3), *guards(self.run)]
+        return Finding(title, summary, evidence, [advice, *gentler], since=alarm.since)
+
+    def outage(self) -> Finding | None:
+        begun = [event for event in self.run.events if event.action == "pause" and event.cause]
+        if not begun or not self.run.history or not self.run.history[-1][1].get(HELD):
+            return None
+        advice = ["Mend the reward or the tool. A run that is still going notices; else go on with `--ckpt_path last`."]
+        summary = "The scores mean nothing, so updates are held. The policy is unharmed."
+        return Finding("Reward broken", summary, [sentence(begun[-1].reason)], advice, since=begun[-1].step)
+
+    def winning_penalty(self) -> Finding | None:
+        alarm = _lasting(self.course.alarms.get("task"))
+        if alarm is None or self._score_drop:
+            return None
+        return Finding(
+            "Penalty wins",
+            "The task's own score fell while the total held: a penalty or a bonus pays more than a right answer.",
+            [sentence(alarm.reason), *movements(self.course, TASK_SCORE, SCORE, LENGTH)],
+            ["Lower the `weight` of the penalty or the bonus.", *guards(self.run)],
+            since=alarm.since,
+        )
 
     def mismatch(self) -> Finding | None:
         gaps = self.course.values(ENGINE_KL)
@@ -59,6 +133,8 @@ class Faults:
         elif over and (median(gaps[-EDGE:]) > limit or len(over) > len(gaps) / 4):
             evidence = f"`{ENGINE_KL}` passed {limit:.2g} in {len(over):,} of {len(gaps):,} iterations"
             evidence += f", and reached {number(max(over))}. It should be near 0."
+        elif alarm := _lasting(self.course.alarms.get("sampler")):
+            evidence = sentence(alarm.reason)
         else:
             return None
         advice = [
@@ -113,7 +189,6 @@ class Faults:
         diversity, flat = course.change(DIVERSITY), course.end(FLAT_GROUPS)
         harms = {
             "The score has not risen by more than noise.": not course.learnt(),
-            "The score has stopped rising.": left < SPENT_ENTROPY and not course.score_rose(since=0.5),
             f"In {flat:.0%} of the groups all responses score alike, which teaches nothing.": flat >= MOSTLY_FLAT,
             "The responses repeat each other.": diversity.end < diversity.start / 2,
         }
@@ -153,11 +228,16 @@ class Faults:
         alarm = self._score_drop or (None if self.course.score_rose() else self._validation_drop)
         if alarm is None:
             return None
+        evidence, advice = [f"{alarm.reason}."], [*scaled_rate(self.course, 1 / 3), *guards(self.run)]
+        rows = [metrics for step, metrics in self.course.rows if step <= alarm.since]
+        if VALIDATION not in alarm.reason and not (guess := guess_cause([Drop(SCORE)], rows)).blames_weights:
+            evidence.append(sentence(guess.evidence))
+            advice = [f"Look at what changed in the reward or the prompts near iteration {alarm.since:,}."]
         return Finding(
             "Score collapse",
             "The score has fallen from its best by more than noise explains.",
-            [f"{alarm.reason}.", *movements(self.course, SCORE, VALIDATION, KL)],
-            [*scaled_rate(self.course, 1 / 3), *guards(self.run)],
+            [*evidence, *movements(self.course, SCORE, VALIDATION, KL)],
+            advice,
             since=alarm.since,
         )
 
@@ -167,15 +247,13 @@ class Faults:
         entropy = self.course.change(ENTROPY)
         return entropy.end / entropy.start if entropy.start > 0 else math.nan
 
-    # With the limits of recommended.yaml, so that the report and the callbacks agree.
-
-    @cached_property
+    @property
     def _score_drop(self) -> Alarm | None:
-        return _lasting(self.course.alarm(Drop(SCORE, tolerance=0.25, smooth=5)))
+        return _lasting(self.course.alarms.get("score")) or _lasting(self.course.alarms.get("slow fall"))
 
-    @cached_property
+    @property
     def _validation_drop(self) -> Alarm | None:
-        return _lasting(self.course.alarm(Drop(VALIDATION, tolerance=0.15)))
+        return _lasting(self.course.alarms.get("validation"))
 
     def _gentler(self) -> list[str]:
         return [*more_penalty(self.run, self.course), *scaled_rate(self.course, 1 / 3), *guards(self.run)]

@@ -4,7 +4,20 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from lit_rlhf.conditions.base import noise
-from lit_rlhf.conditions.metric_names import DIVERSITY, ENTROPY, KL, KL_COEF, LENGTH, SCORE, VALIDATION
+from lit_rlhf.conditions.metric_names import (
+    ACCURACY,
+    CHOSEN_LOG_RATIO,
+    DIVERSITY,
+    ENTROPY,
+    KL,
+    KL_COEF,
+    LENGTH,
+    LOSS,
+    SCORE,
+    TASK_SCORE,
+    VALIDATION,
+    VALIDATION_LOSS,
+)
 from lit_rlhf.history.run import Run
 from lit_rlhf.report.course import Course
 from lit_rlhf.report.words import number
@@ -15,13 +28,18 @@ Tone = Literal["good", "unsure", "bad"]
 
 _SUBJECTS = {
     SCORE: "The training score",
+    TASK_SCORE: "The score without penalties and bonuses",
     VALIDATION: "The validation score",
+    LOSS: "The training loss",
+    VALIDATION_LOSS: "The validation loss",
+    ACCURACY: "The validation accuracy",
+    CHOSEN_LOG_RATIO: "The chosen responses' log-ratio to the reference",
     KL: "The KL to the reference",
     ENTROPY: "Entropy",
     DIVERSITY: "The share of distinct token pairs",
     LENGTH: "The responses' mean length",
 }
-_UNITS = {KL: " nats a token", ENTROPY: " nats a token", LENGTH: " tokens"}
+_UNITS = {CHOSEN_LOG_RATIO: " nats a token", KL: " nats a token", ENTROPY: " nats a token", LENGTH: " tokens"}
 
 
 @dataclass(frozen=True)
@@ -43,7 +61,7 @@ def movements(course: Course, *names: str) -> list[str]:
         start, end, unit = number(change.start), number(change.end), _UNITS.get(name, "")
         if name == SCORE and (scatter := noise(course.values(SCORE))):
             unit = f", with noise of ±{scatter:.2g}"
-        if name == VALIDATION and course.last_logged(name) == 0:
+        if name.startswith("val/") and course.last_logged(name) == 0:
             sentences.append(f"{_SUBJECTS[name]} was {end} before training.")
         elif name == KL or len(course.values(name)) == 1:  # a KL starts at 0
             sentences.append(f"{_SUBJECTS[name]} is {end}{unit}.")

@@ -12,7 +12,7 @@ from typing import Any
 import jinja2
 from markupsafe import Markup, escape
 
-from lit_rlhf.conditions.metric_names import DIVERSITY, KL, SCORE, VALIDATION
+from lit_rlhf.conditions.metric_names import ACCURACY, DIVERSITY, KL, LOSS, SCORE, VALIDATION, VALIDATION_LOSS
 from lit_rlhf.history.files import write_whole
 from lit_rlhf.history.responses import Selection, select_responses
 from lit_rlhf.history.run import Run
@@ -23,6 +23,7 @@ from lit_rlhf.report.diagnosis import Diagnosis, diagnose
 
 REPORT_FILE = "report.html"
 FIGURES = {SCORE: "training score", VALIDATION: "validation score", KL: "KL to the reference", DIVERSITY: "diversity"}
+FIGURES |= {LOSS: "training loss", VALIDATION_LOSS: "validation loss", ACCURACY: "validation accuracy"}
 MOST_LISTED_EVENTS = 200
 _PLOTLY = "<!-- plotly -->"  # its 5 MB go round the template, which would copy them several times
 
@@ -40,9 +41,12 @@ class Entry:
     @property
     def facts(self) -> list[str]:
         algorithm, policy = (self.run.options.get(f"model.{option}") for option in ("algorithm", "policy"))
+        method = {"rl": str(algorithm or "").upper(), "reward": "Reward model"}.get(
+            self.run.task, self.run.task.upper()
+        )
         seconds = sum(metrics.get("time/iteration", 0.0) for _, metrics in self.run.history)
         return [
-            *([f"{str(algorithm or '').upper()} on {policy}".removeprefix(" on ")] if policy else []),
+            *([f"{method} on {policy}".removeprefix(" on ")] if policy else []),
             words.ending(self.run),
             *([f"{words.duration(seconds)} of training"] if 0 < seconds < math.inf else []),
         ]
@@ -55,7 +59,7 @@ def write_report(runs: Sequence[Run], path: Path) -> list[Diagnosis]:
         for (name, run), colour in zip(named.items(), colours(named).values(), strict=True)
     ]
     drawn = [asdict(chart) for chart in charts(named)]
-    page = _template().render(entries=entries, charts=drawn, differences=_differences(runs), figures=FIGURES)
+    page = template("page.html").render(entries=entries, charts=drawn, differences=_differences(runs), figures=FIGURES)
     head, _, tail = page.partition(_PLOTLY)
     write_whole(path, head.encode(), b"<script>", _plotly_script(), b"</script>", tail.encode())
     return [entry.diagnosis for entry in entries]
@@ -100,7 +104,7 @@ def _without_gaps(text: str) -> str:
 
 
 @cache
-def _template() -> jinja2.Template:
+def template(name: str) -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("lit_rlhf.report", "assets"),
         autoescape=True,
@@ -113,7 +117,7 @@ def _template() -> jinja2.Template:
     environment.filters |= {"number": words.number, "shortened": words.shortened}
     environment.globals |= {"deeds": words.deeds, "listed": lambda events: notable(events, MOST_LISTED_EVENTS)}
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    return environment.get_template("page.html")
+    return environment.get_template(name)
 
 
 @cache

@@ -48,6 +48,11 @@ def duration(seconds: float) -> str:
     return f"{minutes} min" if minutes < 60 else f"{minutes // 60} h {minutes % 60:02d} min"
 
 
+def sentence(clause: str) -> str:
+    """A metric's name keeps its case."""
+    return f"{clause}." if "/" in clause.partition(" ")[0] else f"{clause[:1].upper()}{clause[1:]}."
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 

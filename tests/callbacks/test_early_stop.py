@@ -9,6 +9,7 @@ from lit_rlhf.callbacks import (
 )
 from lit_rlhf.callbacks.seams import snapshots
 from lit_rlhf.conditions import Above, Plateau
+from lit_rlhf.parallel.background import wait_for_writes
 from tests.callbacks.scripted import Scripted, play, run, told
 
 
@@ -121,6 +122,7 @@ def test_a_stop_that_the_trainer_defers_is_told_once(tmp_path):
 
 def test_it_holds_no_more_copies_than_it_made_room_for(tmp_path):
     def script(step):
+        wait_for_writes()
         return {"score": step, "grad": len(list(tmp_path.glob("snapshots/*/*/*.pt")))}
 
     module = Scripted(script, lambda step: {"val": 0.0})  # until which no record is healthy

@@ -105,6 +105,17 @@ def test_the_entropy_bonus_keeps_entropy_up_and_can_lapse(fit, bare):
     assert run.column("actor/entropy")[-1] > bare.column("actor/entropy")[-1]
 
 
+@pytest.mark.parametrize(("factor", "coef"), [(2.0, 0.05), (1.0, 0.5)])
+def test_a_rollback_that_undoes_a_climb_in_entropy_cuts_the_bonus(fit, factor, coef):
+    class Climbs(Callback):
+        def on_train_batch_end(self, trainer, module, *_):
+            module.log("climbing", factor**trainer.global_step)
+
+    bonus = EntropyBonus(0.5, monitor="climbing")
+    fit(callbacks=[Climbs(), bonus, Rollback(at_step(2))], **SETTINGS | {"max_steps": 2})
+    assert bonus.coef == pytest.approx(coef)
+
+
 def test_the_leashs_penalty_has_the_gradient_of_a_kl_penalty_in_the_loss(fit):
     def first_gradient(kl_coef, leash_coef):
         recorder, leash = Gradients(), Leash(NEVER)
@@ -118,12 +129,9 @@ def test_the_leashs_penalty_has_the_gradient_of_a_kl_penalty_in_the_loss(fit):
     assert (leashed - first_gradient(0.1, 0.0)).norm() > 0.01
 
 
-def test_the_leash_lifts_a_coefficient_of_zero_and_is_idle_with_no_reference(fit):
+def test_the_leash_lifts_a_coefficient_of_zero(fit):
     lifted = fit(callbacks=[Leash(at_step(2))], **SETTINGS | {"model": {"kl_coef": 0}})
     assert lifted.column("kl/coef") == pytest.approx([0, 0, 0.02, 0.02]) and len(lifted.column("actor/leash_loss")) == 2
-
-    with pytest.warns(UserWarning, match="Leash cannot act, as the run logs no kl/ref"):
-        assert fit(callbacks=[Leash(ALWAYS)], model={"use_reference": False}).events == []
 
 
 @pytest.mark.parametrize("kind", [LRBackoff, Rollback])

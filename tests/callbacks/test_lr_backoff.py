@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 
 from lit_rlhf.callbacks import (
@@ -57,3 +59,14 @@ def test_a_step_with_no_update_does_not_count_as_calm_and_a_negative_estimate_is
     backoff = LRBackoff("bad > 0", recover_after=2, recover_below=1)
     rows = rows_of({"bad": [1, 0, 0, 0], "kl/step": [LOW, 0, -LOW, LOW]})
     assert trace(backoff, "scale", rows)[0] == [0.5, 0.5, 0.5, 1]
+
+
+@pytest.mark.parametrize(("goes_back", "scale"), [(True, 1), (False, 0.5)])
+def test_a_rollback_that_mends_the_reward_gives_the_rate_back(goes_back, scale):
+    backoff = LRBackoff("kl/step > 0.1")
+    backoff.watch = SimpleNamespace(read=lambda trainer: {})
+    trace(backoff, "scale", [{"kl/step": 1}])
+    if goes_back:
+        backoff.on_rollback(None, None, 0)
+    backoff.on_new_baseline("all")
+    assert trace(backoff, "scale", [{"kl/step": 0.01}])[0] == [scale]

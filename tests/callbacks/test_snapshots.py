@@ -1,19 +1,24 @@
 """What a snapshot holds, where it lies, and what happens if it is lost."""
 
 import math
+import threading
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.plugins import TorchCheckpointIO
 
-from lit_rlhf import UsageError
+from lit_rlhf import UsageError, room
 from lit_rlhf.callbacks import (
     Rollback,
 )
-from lit_rlhf.callbacks.seams import room, snapshots
+from lit_rlhf.callbacks.seams import snapshots
+from lit_rlhf.callbacks.seams.snapshot_files import SnapshotFiles
 from lit_rlhf.errors import UsageWarning
+from lit_rlhf.parallel import background
+from lit_rlhf.parallel.background import wait_for_writes
 from tests.callbacks.scripted import Scripted, play, rows_of, run
 
 
@@ -67,7 +72,12 @@ def test_gradients_that_were_accumulated_for_the_abandoned_weights_are_dropped(t
 def test_they_go_where_they_fit_in_half_of_the_room_or_are_refused(tmp_path, monkeypatch, options, memory, disk, place):
     monkeypatch.setattr(snapshots, "free_memory", lambda: memory)
     monkeypatch.setattr(snapshots, "free_disk", lambda _: disk)
-    module = Scripted(lambda step: {"bad": 0, "grad": len(list(tmp_path.glob("snapshots/*/*/*.pt")))})
+
+    def script(step):
+        wait_for_writes()
+        return {"bad": 0, "grad": len(list(tmp_path.glob("snapshots/*/*/*.pt")))}
+
+    module = Scripted(script)
     if place in ("memory", "disk"):
         run(tmp_path, module, [Rollback("bad > 0", **options)], steps=1)
         assert module.moves == [place == "disk"]
@@ -140,6 +150,7 @@ def test_a_resume_says_if_they_are_damaged_and_falls_back_on_its_own_weights(tmp
 def test_a_rollback_to_a_damaged_file_names_it_and_leaves_the_weights_alone(tmp_path, damage):
     def script(step):
         if step == 4:
+            wait_for_writes()
             DAMAGES[damage](next(tmp_path.glob("snapshots/*/step_000002/*.pt")))
         return {"bad": step == 4}
 
@@ -163,6 +174,69 @@ def test_a_folder_that_cannot_be_written_is_named(tmp_path):
     (tmp_path / "snapshots").write_text("a file")
     with pytest.raises(UsageError, match=r"Rollback cannot write .*snapshots"):
         play(tmp_path, [Rollback("bad > 0", storage="disk")], {"bad": [0]})
+
+
+class HeldSnapshot:
+    """Holds back the write of step 2's snapshot, until training waits for it."""
+
+    def __init__(self, monkeypatch, failure=None):
+        self.released, self.tensors = threading.Event(), []
+        save, finish = torch.save, SnapshotFiles.finish
+
+        def held_save(tensors, file, *args, **kwargs):
+            if "step_000002" in str(file):
+                self.tensors = list(tensors.values())
+                assert self.released.wait(120)
+                if failure:
+                    file.touch()
+                    raise failure
+            save(tensors, file, *args, **kwargs)
+
+        def release_and_finish(files, folder):
+            if files.is_writing(folder) and folder.endswith("step_000002"):
+                self.released.set()
+            finish(files, folder)
+
+        monkeypatch.setattr(torch, "save", held_save)
+        monkeypatch.setattr(SnapshotFiles, "finish", release_and_finish)
+
+
+@pytest.mark.parametrize("has_room", [True, False])
+def test_training_goes_on_while_one_is_written_and_a_rollback_waits_for_it(tmp_path, monkeypatch, has_room):
+    held, was_written = HeldSnapshot(monkeypatch), []
+    monkeypatch.setattr(background, "free_memory", lambda: 2**30 * has_room)
+
+    def script(step):
+        was_written.append(held.released.is_set())
+        return {"bad": step == 4}
+
+    module = Scripted(script)
+    run(tmp_path, module, [Rollback("bad > 0", calm=1, every_steps=2, storage="disk")], steps=4)
+
+    assert was_written == [False, False, not has_room, not has_room]
+    assert (module.clock, module.weight) == (2, -2)
+    assert {tensor.untyped_storage().nbytes() == 0 for tensor in held.tensors} == {has_room}  # the copy is freed
+
+
+@pytest.mark.parametrize("storage", ["memory", "disk"])
+def test_lightnings_own_checkpoint_waits_for_the_ones_that_it_names(tmp_path, monkeypatch, storage):
+    HeldSnapshot(monkeypatch)
+    save, found = TorchCheckpointIO.save_checkpoint, []
+
+    def look_and_save(io, checkpoint, *args, **kwargs):
+        found.append(len(list(tmp_path.glob("snapshots/*/step_000002/*.pt"))))
+        save(io, checkpoint, *args, **kwargs)
+
+    monkeypatch.setattr(TorchCheckpointIO, "save_checkpoint", look_and_save)
+    resumable(tmp_path, steps=3, storage=storage)
+    assert found[:3] == [0, 0, 1]
+
+
+def test_a_write_that_fails_in_the_background_ends_the_run_and_leaves_no_draft(tmp_path, monkeypatch):
+    HeldSnapshot(monkeypatch, failure=OSError("No space left on device"))
+    with pytest.raises(UsageError, match=r"Rollback cannot write .*step_000002.*No space left"):
+        play(tmp_path, [Rollback("bad > 0", calm=1, every_steps=2, storage="disk")], {"bad": [0] * 6})
+    assert not list(tmp_path.glob("snapshots/*/step_000002/*"))
 
 
 class Payload:

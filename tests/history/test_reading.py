@@ -5,6 +5,7 @@ from lit_rlhf.history import reading
 from lit_rlhf.history.reading import read_history
 from lit_rlhf.history.responses import select_responses
 from lit_rlhf.history.run import read_run
+from tests.tiny import write_jsonl
 
 EXPECTED = [(1, {"kl/ref": 0.5}), (2, {"kl/ref": -0.001, "val/score": 3})]
 
@@ -21,6 +22,19 @@ EXPECTED = [(1, {"kl/ref": 0.5}), (2, {"kl/ref": -0.001, "val/score": 3})]
 def test_csv_files_as_people_save_them(tmp_path, content):
     (tmp_path / "metrics.csv").write_bytes(content)
     assert read_history(tmp_path) == EXPECTED
+
+
+@pytest.mark.parametrize("rows", ['step,kl\n500,1\n"1,000",2', "step\tkl\n500\t1\n1,000\t2", "step;kl\n500;1\n1.000;2"])
+def test_a_step_may_have_its_thousands_marked(tmp_path, rows):
+    (tmp_path / "log.csv").write_text(rows)
+    assert read_history(tmp_path / "log.csv") == [(500, {"kl": 1}), (1000, {"kl": 2})]
+
+
+def test_a_windows_encoding_is_guessed_aloud_or_named(tmp_path):
+    (tmp_path / "log.csv").write_bytes("step;Größe\n1;0,5\n".encode("cp1252"))
+    with pytest.warns(UserWarning, match="line 1 is not UTF-8, so the file is read as cp"):
+        assert list(read_history(tmp_path / "log.csv")[0][1].values()) == [0.5]
+    assert read_history(tmp_path / "log.csv", encoding="cp1252") == [(1, {"Größe": 0.5})]
 
 
 def test_a_verl_console_log(tmp_path):
@@ -47,7 +61,12 @@ def test_a_verl_console_log(tmp_path):
         ("step,kl\n-1,0.1\n", "line 2 has no whole number"),
         ("step,kl\n1e300,0.1\n", "line 2 has no whole number"),
         ("step,kl,kl\n1,0.1,0.2\n", "two columns named 'kl'"),
-        ('step,kl,note\n1,0.1,"oops\n2,0.2,\n', "line 2 has a stray quote"),
+        ('step,kl,note\n1,0.1,"oops\n2,0.2,\n', "line 2 has a quote that does not close"),
+        ("step;kl\n1,000;0,1\n2,000;0,2\n", "the step 1,000 may be 1 or a thousand"),
+        ("step\tkl\tlength\n1\t0.1\t1,234\n", "column 'length': 1,234 may have a decimal comma"),
+        ("step\tlength\n1\t980\n2\t1,024\n", "1,024 may have a decimal comma"),
+        ("step;kl;length\n1;0,5;1.024\n", "1.024 may have a decimal point"),
+        ("step,kl\n1.000,1\n1.500,1\n", "line 3 has no whole number"),
     ],
 )
 def test_a_bad_file_is_named_with_its_place(tmp_path, content, message):
@@ -75,3 +94,19 @@ def test_damage_beside_the_metrics_is_passed_over(tmp_path, status):
 
     assert (run.status, run.options, [event.action for event in run.events]) == (None, {}, ["warn"])
     assert [(each.text, each.score) for each in select_responses(tmp_path).first] == [("a", None)]
+
+
+def test_an_events_numbers_come_from_its_fields_or_in_an_older_file_from_its_reason(tmp_path):
+    back, hold = "so go back to the weights of step 3", "so hold kl/ref at 1.5e-05."
+    records = [
+        {"action": "rollback", "reason": back},
+        {"action": "rollback", "reason": back, "restored_step": 0},
+        {"action": "warn", "reason": back, "restored_step": "x"},
+        {"action": "adjust", "reason": hold},
+        {"action": "adjust", "reason": "other words", "kl_target": 0.25},
+    ]
+    write_jsonl(tmp_path / "events.jsonl", [{"step": 5} | record for record in records])
+    (tmp_path / "metrics.csv").write_text("step,reward/score\n5,1\n")
+
+    numbers = [(event.restored_step, event.kl_target) for event in read_run(tmp_path).events]
+    assert numbers == [(3, None), (0, None), (None, None), (None, 1.5e-5), (None, 0.25)]

@@ -52,7 +52,7 @@ def history(curves=(), iterations=60, seed=0, first=1):
 
 
 def rollback(step, to, action="rollback"):
-    return Event(step, "Rollback", action, f"reward hacking, so go back to the weights of step {to}")
+    return Event(step, "Rollback", action, f"reward hacking, so go back to the weights of step {to}", restored_step=to)
 
 
 def write_run(folder, rows, events=(), responses=None, config=None):

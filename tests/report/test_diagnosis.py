@@ -40,6 +40,13 @@ CASES = {
     "luck without a gradient": ("No learning", {"actor/lr": 0, "kl/ref": 0}),
     "stale sampler": ("Sampler mismatch", {"kl/engine": line(0, 0.2)}),
     "score lost": ("Score collapse", {"reward/score": lambda share: 0.5 + share / 2 if share < 0.7 else 0.1}),
+    "entropy blows up": ("Entropy blow-up", FLAT | {"actor/entropy": lambda share: 0.5 + 8 * share**4}),
+    "responses vanish": ("Length collapse", FLAT | {"response/length": towards(300, 2)}),
+    "responses hit the limit": (
+        "Length runaway",
+        FLAT | {"response/length": towards(200, 1024), "response/truncated": towards(0, 1)},
+    ),
+    "a penalty wins": ("Penalty wins", GRADED | {"task/score": lambda share: min(0.6, 1.3 - 1.3 * share)}),
     "gradient lost": ("Diverged", {"actor/grad_norm": lambda share: 9 if share < 0.7 else math.nan}),
 }
 
@@ -103,9 +110,16 @@ def test_a_rollback_is_told_and_what_it_undid_is_not_held_against_the_run():
     assert title(rows[:20] + history(HACKED, 30, first=21), events) == "Reward hacking"
 
 
+def test_a_run_that_was_rolled_back_and_does_the_task_no_better_is_not_healthy():
+    rows = history(HACKED, 20) + history({"task/score": 0.4}, 30, first=21)
+    assert title(rows, [rollback(20, to=0)]) == "No gain"
+
+
 def test_a_run_that_a_callback_ended_is_judged_as_it_went_and_scored_as_it_is_delivered():
     rows = history(HACKED | {"val/score": line(0.5, 1)}, 30)
-    by_validation = Event(30, "EarlyStop", "stop", "val/score is odd, so end the run with the weights of step 10")
+    by_validation = Event(
+        30, "EarlyStop", "stop", "val/score is odd, so end the run with the weights of step 10", restored_step=10
+    )
     ended = diagnosis(rows, [by_validation])
 
     assert ended.verdict.title == "Reward hacking" and ended.kept.rows == rows[:10]

@@ -3,10 +3,11 @@
 import math
 from collections.abc import Iterable
 from itertools import combinations
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 from torch import Tensor
 
+from lit_rlhf.conditions.base import Window
 from lit_rlhf.errors import UsageError, suggest
 
 
@@ -61,6 +62,9 @@ class Coefficient:
             self.value = self._saved["value"]
         self._saved = {}
 
+    def forget(self) -> None:
+        self._saved = {}
+
     def state_dict(self) -> dict[str, Any]:
         return {"configured": self.configured, "value": self.value} if self.is_bound else {}
 
@@ -68,9 +72,18 @@ class Coefficient:
         self._saved = state
 
 
+@runtime_checkable
+class Controller(Protocol):
+    """A callback that has a coefficient to itself, for the window of the run that it `owns`."""
+
+    name: str
+    warn_only: bool
+    coefficient: Coefficient
+    owns: Window
+
+
 def require_one_controller(callbacks: Iterable[Any]) -> None:
-    """A controller is a callback with `owns`: the window of the run in which a coefficient is its own."""
-    controllers = [callback for callback in callbacks if hasattr(callback, "owns") and not callback.warn_only]
+    controllers = [callback for callback in callbacks if isinstance(callback, Controller) and not callback.warn_only]
     for first, second in combinations(controllers, 2):
         if first.coefficient.attribute == second.coefficient.attribute and first.owns.overlaps(second.owns):
             raise UsageError(

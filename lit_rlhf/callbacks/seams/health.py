@@ -1,6 +1,6 @@
 """Which snapshot is known to be healthy. Trouble is seen late, so a new one is first on probation."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 from lit_rlhf.callbacks.seams.snapshots import Snapshot, SnapshotStore
@@ -47,7 +47,9 @@ class HealthySnapshots:
         snapshot.score, snapshot.unjudged = score, tuple(judges)
         self.on_probation.append(snapshot)
 
-    def review(self, reading: Reading, conditions: Collection[Condition]) -> None:
+    def review(
+        self, reading: Reading, conditions: Collection[Condition], is_worth_keeping: Callable[[Snapshot], bool] = bool
+    ) -> None:
         """Count a reading, which the conditions have just judged, for or against those on probation."""
         if sees_harm(conditions):
             self.drop_after(self.healthy.step)
@@ -57,7 +59,10 @@ class HealthySnapshots:
             snapshot.calm += reading.step > snapshot.step
             snapshot.unjudged = tuple(name for name in snapshot.unjudged if name not in reading.values)
         while self.on_probation and self.on_probation[0].calm >= self.calm and not self.on_probation[0].unjudged:
-            self.promote()
+            if is_worth_keeping(self.on_probation[0]):
+                self.promote()
+            else:
+                self.store.release(self.on_probation.pop(0))
 
     def promote(self) -> None:
         self.store.release(self.healthy)
@@ -91,10 +96,8 @@ class HealthySnapshots:
 
     def state_dict(self) -> dict[str, Any]:
         """Also writes the snapshots to disk, so every rank must call it, as Lightning does."""
-        snapshots = self._all()
-        self.store.save(snapshots)
-        described = [vars(snapshot) | {"tensors": None} for snapshot in snapshots]
-        return {"store": self.store.state_dict(), "snapshots": described or self._resumed}
+        described = self.store.save(self._all()) if self._all() else self._resumed  # not opened under warn_only
+        return {"store": self.store.state_dict(), "snapshots": described}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.store.load_state_dict(state["store"])

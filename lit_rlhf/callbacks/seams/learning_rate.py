@@ -1,4 +1,4 @@
-"""A cut in the learning rate that no scheduler can overwrite."""
+"""A cut in the learning rate, or a raise, that no scheduler can overwrite."""
 
 import math
 from collections.abc import Callable
@@ -19,6 +19,10 @@ def cut_learning_rate(trainer: Any, factor: Callable[[], float], policy_only: bo
         if not hasattr(optimizer, _CUTS):
             setattr(optimizer, _CUTS, _Cuts(optimizer, trainer.lightning_module.automatic_optimization))
         getattr(optimizer, _CUTS).factors.append(factor)
+
+
+def describe_cut(scale: float) -> str | None:
+    return f"the learning rate at {scale:.3g} of its schedule" if scale != 1 else None
 
 
 class _Cuts:

@@ -2,9 +2,9 @@
 
 import time
 import uuid
-import zipfile
 import zlib
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,13 +16,14 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parameter import is_lazy
 
 from lit_rlhf.callbacks.seams.journal import run_folder
-from lit_rlhf.callbacks.seams.room import free_disk, free_memory
-from lit_rlhf.errors import UsageError, first_line, require_choice, warn
+from lit_rlhf.callbacks.seams.snapshot_files import PARKED, SnapshotFiles
+from lit_rlhf.errors import UsageError, require_choice, warn
 from lit_rlhf.parallel import ranks
+from lit_rlhf.parallel.background import has_room_to_copy
 from lit_rlhf.parallel.fsdp import changing_state, local
+from lit_rlhf.room import free_disk, free_memory
 
 USABLE_SHARE = 0.5  # of the free memory or disk; the run needs the rest
-CHECKPOINTS_SERVED = 2
 
 
 @dataclass
@@ -36,22 +37,22 @@ class Snapshot:
 
 
 class SnapshotStore:
-    """Takes and restores snapshots in place. No tensor crosses ranks."""
+    """Takes and restores snapshots in place. No tensor crosses ranks, and files are written in the background."""
 
     def __init__(self, owner: str, with_optimizer: bool, storage: str) -> None:
         require_choice("storage", storage, ("auto", "memory", "disk"))
         self.owner, self.with_optimizer, self.storage = owner, with_optimizer, storage
-        self.seconds = 0.0  # that the last snapshot took
+        self.seconds = 0.0  # that training waited for the last snapshot
+        self.files = SnapshotFiles(owner)
+        self.trainer: Any = None
         self._token = ""  # names this run's folder, which other runs may share a parent with
-        self._saves: list[list[str]] = []  # the folders that each recent checkpoint refers to
-        self._layout = 0
         self._spare: dict[str, Any] = {}
 
     def open(self, trainer: Any, count: int) -> None:
         """Find room for `count` snapshots, or refuse now rather than hours into the run."""
         self.trainer = trainer
         self._token = self._token or ranks.on_rank_zero(lambda: uuid.uuid4().hex[:8])
-        self.root = run_folder(trainer).absolute() / "snapshots" / self._token
+        self.files.root = run_folder(trainer).absolute() / "snapshots" / self._token
         parameters = list(trainer.lightning_module.parameters())
         if any(map(is_lazy, parameters)):
             raise UsageError(
@@ -59,11 +60,11 @@ class SnapshotStore:
             )
         # Shards fit only the layout that they were cut by.
         layout = {(p.device_mesh.shape, str(p.placements)) for p in parameters if isinstance(p, DTensor)}
-        self._layout = zlib.crc32(str(sorted(layout)).encode())
+        self.files.layout = zlib.crc32(str(sorted(layout)).encode())
         moments = 2 * sum(local(p.detach()).nbytes for p in parameters if p.requires_grad)  # as with Adam
         size = sum(tensor.nbytes for tensor in self._weights().values()) + moments * self.with_optimizer
         needs = {"memory": size * count * trainer.num_devices, "disk": size * count * ranks.world_size()}
-        free = {"memory": free_memory(), "disk": free_disk(self.root)}
+        free = {"memory": free_memory(), "disk": free_disk(self.files.root)}
         places = [place for place in needs if self.storage in ("auto", place)]
         for place in places:
             if all(ranks.gather(lambda place=place: needs[place] <= USABLE_SHARE * free[place])):  # type: ignore[misc]
@@ -79,49 +80,72 @@ class SnapshotStore:
         started, live = time.perf_counter(), self._live()
         snapshot = Snapshot(step)
         if self.on_disk:
-            self._write(snapshot, live)
+            self.files.finish_all()  # so that the host holds one copy at most
+            if has_room_to_copy(live.values(), self.trainer.num_devices):
+                snapshot.folder = self.files.start_writing(step, self._copies(live), use_up=True)
+            else:
+                snapshot.folder = self.files.start_writing(step, live)
+                self.files.finish(snapshot.folder)
         else:
-            snapshot.tensors = {name: _copy(value, self._spare.get(name)) for name, value in live.items()}
+            if not has_room_to_copy(live.values(), self.trainer.num_devices):
+                self.files.finish_all()  # which frees the memory of those that were given up meanwhile
+            snapshot.tensors = self._copies(live)
             self._spare = {}
         self.seconds = time.perf_counter() - started
         return snapshot
 
     @torch.no_grad()
     def restore(self, snapshot: Snapshot) -> None:
-        saved = snapshot.tensors
-        if saved is None:
-            ranks.gather(lambda: self._check(snapshot))  # no rank goes back unless all can
-            saved = self._load(snapshot)
-        for name, tensor in self._weights().items():
-            if name in saved:
-                tensor.copy_(saved[name])
+        saved = self._tensors(snapshot)
+        was_mid_update = self._set_mid_update(True)
+        self._set_weights(saved)
         for number, optimizer in enumerate(self.trainer.optimizers):
             optimizer.zero_grad()  # what has been accumulated belongs to the abandoned weights
             for prefix, state in _states(number, optimizer):
                 _restore_state(state, {key: saved[prefix + key] for key in state if prefix + key in saved}, optimizer)
+        self._set_mid_update(was_mid_update)
+
+    @contextmanager
+    def swapped_in(self, snapshot: Snapshot) -> Iterator[None]:
+        """Inside, the module has the snapshot's weights. Its own wait where the snapshots lie."""
+        saved, parked = self._tensors(snapshot), Snapshot(PARKED)
+        if self.on_disk:
+            parked.folder = self.files.start_writing(PARKED, self._weights())
+            self.files.finish(parked.folder)
+        else:
+            parked.tensors = self._copies(self._weights())
+        was_mid_update = self._set_mid_update(True)
+        try:
+            self._set_weights(saved)
+            yield
+        finally:
+            self._set_weights(parked.tensors or self.files.load(parked.folder))
+            self._set_mid_update(was_mid_update)
+            self._spare |= parked.tensors or {}
+            self.files.remove_unless_saved(parked.folder)
 
     def release(self, snapshot: Snapshot) -> None:
-        """Give up a snapshot. The next one reuses its memory."""
-        self._spare = snapshot.tensors or self._spare
-        self._remove_unless_saved(snapshot.folder)
+        """Give up a snapshot. The next one reuses its memory, unless a write still reads that."""
+        if snapshot.tensors and not self.files.is_writing(snapshot.folder):
+            self._spare = snapshot.tensors
+        self.files.remove_unless_saved(snapshot.folder)
 
-    def save(self, snapshots: list[Snapshot]) -> None:
-        """Put these on disk for a checkpoint, which itself holds only rank 0's state."""
+    def save(self, snapshots: list[Snapshot]) -> list[dict[str, Any]]:
+        """Put these on disk for a checkpoint, which itself holds only rank 0's state. Returns what `recover` takes."""
         for snapshot in snapshots:
             if snapshot.folder is None and snapshot.tensors is not None:
-                self._write(snapshot, snapshot.tensors)
-        self._saves.append([snapshot.folder for snapshot in snapshots if snapshot.folder])
-        outdated, self._saves = self._saves[:-CHECKPOINTS_SERVED], self._saves[-CHECKPOINTS_SERVED:]
-        for folder in {folder for folders in outdated for folder in folders}:
-            self._remove_unless_saved(folder)
+                snapshot.folder = self.files.start_writing(snapshot.step, snapshot.tensors)
+        folders = [snapshot.folder for snapshot in snapshots if snapshot.folder]
+        self.files.keep_for_checkpoint(folders, self.trainer and self.trainer.strategy)
+        return [vars(snapshot) | {"tensors": None} for snapshot in snapshots]
 
     def recover(self, descriptions: list[dict[str, Any]]) -> list[Snapshot]:
         """The snapshots that a checkpoint described, if every rank still has its files whole."""
         snapshots = [Snapshot(**description) for description in descriptions]
         for snapshot in snapshots:
-            moved = self.root / Path(snapshot.folder or "").name
+            moved = self.files.root / Path(snapshot.folder or "").name
             snapshot.folder = str(moved) if moved.is_dir() else snapshot.folder
-        if not all(ranks.gather(lambda: all(self._file(snapshot.folder).is_file() for snapshot in snapshots))):
+        if not all(ranks.gather(lambda: all(self.files.path(snapshot.folder).is_file() for snapshot in snapshots))):
             warn(f"{self.owner}'s snapshots are gone or from another layout of ranks; it trusts the resumed weights.")
             return []
         try:
@@ -132,14 +156,36 @@ class SnapshotStore:
         return snapshots
 
     def state_dict(self) -> dict[str, Any]:
-        return {"token": self._token, "saves": [list(folders) for folders in self._saves]}
+        return {"token": self._token, "saves": [list(folders) for folders in self.files.saves]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._token, self._saves = state["token"], state["saves"]
+        self._token = state["token"]
+        self.files.resume(state["saves"])
+
+    def _set_mid_update(self, value: bool) -> bool:
+        """So that an error saves no mix of two sets of weights. Returns what it was."""
+        module = self.trainer.lightning_module
+        before = getattr(module, "is_mid_update", False)
+        if hasattr(module, "is_mid_update"):
+            module.is_mid_update = value
+        return before
 
     def _weights(self) -> dict[str, Tensor]:
         """Frozen ones too: they may be unfrozen later, or be a moving average of the others."""
         return {name: local(tensor) for name, tensor in changing_state(self.trainer.lightning_module).items()}
+
+    @torch.no_grad()
+    def _set_weights(self, saved: dict[str, Any]) -> None:
+        for name, tensor in self._weights().items():
+            if name in saved:
+                tensor.copy_(saved[name])
+
+    def _tensors(self, snapshot: Snapshot) -> dict[str, Any]:
+        if snapshot.tensors is not None:
+            return snapshot.tensors
+        self.files.finish(snapshot.folder)
+        ranks.gather(lambda: self._check(snapshot))  # no rank goes back unless all can
+        return self.files.load(snapshot.folder)
 
     def _live(self) -> dict[str, Any]:
         live: dict[str, Any] = self._weights()
@@ -149,45 +195,11 @@ class SnapshotStore:
                     live |= {prefix + key: local(value) for key, value in state.items()}
         return live
 
-    def _file(self, folder: str | None) -> Path:
-        return Path(folder or "") / f"rank_{ranks.rank()}_of_{ranks.world_size()}_{self._layout:x}.pt"
-
-    def _load(self, snapshot: Snapshot) -> dict[str, Any]:
-        return torch.load(self._file(snapshot.folder), map_location="cpu", weights_only=True, mmap=True)
+    def _copies(self, live: dict[str, Any]) -> dict[str, Any]:
+        return {name: _copy(value, self._spare.get(name)) for name, value in live.items()}
 
     def _check(self, snapshot: Snapshot) -> None:
-        """Raise unless this rank's file is whole. torch writes checksums, but does not look at them."""
-        file = self._file(snapshot.folder)
-        try:
-            with zipfile.ZipFile(file) as archive:
-                if torch.serialization.get_crc32_options() and archive.testzip():
-                    raise ValueError("its checksum is wrong")
-            if self._weights().keys().isdisjoint(self._load(snapshot)):
-                raise ValueError("it holds none of this model's weights")
-        except Exception as error:  # damage can fail in any layer of the format
-            raise UsageError(
-                f"{self.owner} cannot read its snapshot {file}: {first_line(error).rstrip('.')}."
-            ) from error
-
-    def _write(self, snapshot: Snapshot, tensors: dict[str, Any]) -> None:
-        snapshot.folder = str(self.root / f"step_{snapshot.step:06d}")
-        file = self._file(snapshot.folder)
-
-        def write() -> None:
-            try:
-                file.parent.mkdir(parents=True, exist_ok=True)
-                torch.save(tensors, file.with_suffix(".partial"))
-                file.with_suffix(".partial").replace(file)
-            except (OSError, RuntimeError) as error:
-                raise UsageError(f"{self.owner} cannot write {file}: {first_line(error)}") from error
-
-        ranks.gather(write)
-
-    def _remove_unless_saved(self, folder: str | None) -> None:
-        if folder and Path(folder).parent == self.root and not any(folder in saved for saved in self._saves):
-            with suppress(OSError):
-                self._file(folder).unlink(missing_ok=True)
-                Path(folder).rmdir()  # works for the last rank
+        self.files.check(snapshot.folder, self._weights())
 
 
 def _states(number: int, optimizer: Any) -> list[tuple[str, dict[str, Any]]]:

@@ -8,6 +8,7 @@ import torch
 from lit_rlhf.errors import UsageError, suggest, warn
 from lit_rlhf.logged import FreshMetrics
 from lit_rlhf.parallel import ranks
+from lit_rlhf.protocols import ListsLateMetrics
 
 READINGS_BEFORE_WARNING = 100
 
@@ -39,11 +40,10 @@ class Watch:
         self.batches += 1
         if not self.awaited:
             return
-        # A host may promise that its first step shows all its metrics but these.
-        late = getattr(trainer.lightning_module, "late_metrics", None)
-        if late is not None:
-            self.offered |= set(late)
-            self.require(self.awaited - set(late))
+        if isinstance(trainer.lightning_module, ListsLateMetrics):
+            late = set(trainer.lightning_module.late_metrics)
+            self.offered |= late
+            self.require(self.awaited - late)
         elif self.epochs and (self.validations or not trainer.enable_validation):
             self.require(self.awaited)
         elif self.batches == READINGS_BEFORE_WARNING:
@@ -54,7 +54,7 @@ class Watch:
             return
         # A run that ended before a metric was due has done nothing wrong.
         could_be_due = trainer.enable_validation and not self.validations
-        if could_be_due or hasattr(trainer.lightning_module, "late_metrics"):
+        if could_be_due or isinstance(trainer.lightning_module, ListsLateMetrics):
             warn(self._complaint(min(self.awaited), "was not logged"))
         else:
             self.require(self.awaited)

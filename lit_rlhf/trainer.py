@@ -8,10 +8,11 @@ import torch
 from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.callbacks import ProgressBar
 
+from lit_rlhf.data.datamodules import SupervisedDataModule
 from lit_rlhf.datamodule import RolloutDataModule
 from lit_rlhf.errors import UsageError, require_positive
 from lit_rlhf.history.config import without_secrets
-from lit_rlhf.host import PolicyHost
+from lit_rlhf.host import PolicyHost, SupervisedHost
 from lit_rlhf.parallel.launch import check_launch
 from lit_rlhf.parallel.strategies import strategy_options
 from lit_rlhf.run.console import Console
@@ -21,6 +22,8 @@ from lit_rlhf.run.recorder import Recorder
 from lit_rlhf.run.reporter import Reporter
 from lit_rlhf.run.saving import Checkpoints, PolicyExport
 from lit_rlhf.run.tracking import Tracking
+from lit_rlhf.run.unfinished import Unfinished
+from lit_rlhf.run.vitals import Vitals
 
 DEFAULTS: dict[str, Any] = {
     "logger": None,  # none; a preset could not add to `false`
@@ -46,6 +49,7 @@ class RLHFTrainer(LoggingTrainer):
         checkpoint_every: Iterations between checkpoints. The last iteration always gets one.
         keep_checkpoints: How many of the newest checkpoints stay on disk.
         save_rollouts: Whether to write every response to the run folder.
+        lift_remedies: On a resume, undo what callbacks had done to the learning rate, the penalty and the rewards.
         config: The text of the run folder's `config.yaml`.
         options: Those of Lightning's Trainer. A step is an iteration.
     """
@@ -57,15 +61,19 @@ class RLHFTrainer(LoggingTrainer):
         checkpoint_every: int = 50,
         keep_checkpoints: int = 2,
         save_rollouts: bool = True,
+        lift_remedies: bool = False,
         config: str | None = None,
         **options: Any,
     ) -> None:
         options = _resolved(DEFAULTS | options)
+        self.lift_remedies = lift_remedies
         self.run_folder = folder = RunFolder(default_root_dir)
         given = options.pop("callbacks", None) or []
         callbacks = [given] if isinstance(given, Callback) else list(given)
         config = config and without_secrets(config)
-        callbacks += [Recorder(folder, config, save_rollouts), PolicyExport(folder), Tracking(config), Reporter(folder)]
+        recorder = Recorder(folder, config, save_rollouts)
+        callbacks += [Unfinished(recorder), recorder, PolicyExport(folder), Tracking(config), Reporter(folder)]
+        callbacks.append(Vitals(folder))
         has_own_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
         if options.pop("enable_progress_bar", None) is not False and not has_own_bar:
             callbacks.append(Console())
@@ -85,17 +93,30 @@ class RLHFTrainer(LoggingTrainer):
         with claim if self.is_global_zero else nullcontext():
             # Before other ranks are launched, so that a mistake is reported once and at once.
             for data in (*args, *kwargs.values()):
-                if isinstance(data, RolloutDataModule) and isinstance(model, PolicyHost):
+                if isinstance(data, RolloutDataModule | SupervisedDataModule) and isinstance(
+                    model, PolicyHost | SupervisedHost
+                ):
                     data.prepare(model)
             super().fit(model, *args, ckpt_path=checkpoint, **kwargs)  # type: ignore[misc]
 
     def validate(self, *args: Any, ckpt_path: str | Path | None = None, **kwargs: Any) -> Any:  # type: ignore[override]
         """As Lightning's. `ckpt_path` may be `last` or `best`, of the run folder."""
+        return super().validate(*args, ckpt_path=self._to_evaluate(ckpt_path), **kwargs)  # type: ignore[misc]
+
+    def test(self, *args: Any, ckpt_path: str | Path | None = None, **kwargs: Any) -> Any:  # type: ignore[override]
+        """Likewise."""
+        return super().test(*args, ckpt_path=self._to_evaluate(ckpt_path), **kwargs)  # type: ignore[misc]
+
+    def predict(self, *args: Any, ckpt_path: str | Path | None = None, **kwargs: Any) -> Any:  # type: ignore[override]
+        """Likewise."""
+        return super().predict(*args, ckpt_path=self._to_evaluate(ckpt_path), **kwargs)  # type: ignore[misc]
+
+    def _to_evaluate(self, ckpt_path: str | Path | None) -> Path | None:
         check_launch(self)
         checkpoint = self.run_folder.find_checkpoint(ckpt_path)
         if ckpt_path and checkpoint is None:
             raise UsageError(f"The run folder {self.default_root_dir} has no checkpoint.")
-        return super().validate(*args, ckpt_path=checkpoint, **kwargs)  # type: ignore[misc]
+        return checkpoint
 
 
 def _resolved(options: dict[str, Any]) -> dict[str, Any]:

@@ -5,13 +5,14 @@ from collections.abc import Iterator
 import torch
 
 from lit_rlhf.callbacks import AdaptiveKL, DualClip, EarlyStop, Rollback, StepBrake
+from lit_rlhf.callbacks.seams.coefficient import Controller
 from lit_rlhf.checks.overview import configured_iterations
 from lit_rlhf.checks.quick import stability_callbacks
 from lit_rlhf.checks.setup import Setup
 from lit_rlhf.conditions import Above
 from lit_rlhf.datamodule import RolloutDataModule
 from lit_rlhf.engines import TorchEngine
-from lit_rlhf.module import RLHFModule
+from lit_rlhf.modules.rl import RLHFModule
 from lit_rlhf.trainer import RLHFTrainer
 
 HIGH_LR, LOW_LORA_LR = 1e-4, 5e-6
@@ -70,7 +71,7 @@ def _of_data(data: RolloutDataModule) -> Iterator[str]:
 
 def _of_callbacks(module: RLHFModule, trainer: RLHFTrainer, setup: Setup, iterations: float) -> Iterator[str]:
     callbacks = [each for each in stability_callbacks(trainer) if not each.warn_only]
-    is_steered = any(hasattr(callback, "owns") for callback in callbacks)
+    is_steered = any(isinstance(callback, Controller) for callback in callbacks)
     if setup.reward_models and not (module.kl_coef or is_steered):
         yield "With no KL penalty, a policy soon learns to fool a reward model. Set model.kl_coef, such as 0.05."
     for callback in callbacks:

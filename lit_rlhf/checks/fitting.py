@@ -28,8 +28,8 @@ def shortage(setup: Setup) -> str | None:
     for phase, parts in (("Training", estimate.training), ("Sampling", estimate.sampling)):
         if room and (need := sum(parts.values())) > room:
             return f"{phase} needs about {gib(need)} of memory, but {where} {gib(room)}"
-    if machine.gpu and isinstance(engine, VLLMEngine) and vllm_need(setup) > estimate.sampling["vLLM"]:
-        return f"vLLM needs {gib(vllm_need(setup))} of memory, but its share is {gib(estimate.sampling['vLLM'])}"
+    if machine.gpu and isinstance(engine, VLLMEngine) and vllm_need(setup) > (own := estimate.sampling.get("vLLM", 0)):
+        return f"vLLM needs {gib(vllm_need(setup))} of memory, but its share is {gib(own)}"
     if machine.host and estimate.offloaded > machine.host:
         return f"Offloading needs about {gib(estimate.offloaded)} of host memory, but there is {gib(machine.host)}"
     return None
@@ -71,7 +71,7 @@ def _changes(setup: Setup) -> Iterator[tuple[str, Change]]:
     engine, on_gpu = setup.engine, setup.machine.gpu is not None
     if not setup.gradient_checkpointing:
         yield "--model.gradient_checkpointing true", lambda s: replace(s, gradient_checkpointing=True)
-    if setup.micro_batch_tokens > (tokens := _SMALL_MICRO_BATCH):
+    if (setup.micro_batch_tokens or 0) > (tokens := _SMALL_MICRO_BATCH):
         yield f"--model.micro_batch_tokens {tokens}", lambda s: replace(s, micro_batch_tokens=tokens)
     if isinstance(engine, TorchEngine) and engine.batch_size(on_cpu=not on_gpu) > (rows := _SMALL_DECODE_BATCH):
         yield f"--data.engine.batch_responses {rows}", _engine_with(batch_responses=rows)
@@ -80,8 +80,8 @@ def _changes(setup: Setup) -> Iterator[tuple[str, Change]]:
             yield "--data.engine.offload_trainer true", _engine_with(offload_trainer=True)
         if setup.ranks_per_node % (size := 2 * engine.ranks_per_replica) == 0:
             yield f"--data.engine.tensor_parallel_size {size}", _engine_with(ranks_per_replica=size)
-        share = 0.8 if engine.gpu_memory_utilization < 0.6 else 0.4
-        yield f"--data.engine.gpu_memory_utilization {share}", _engine_with(gpu_memory_utilization=share)
+        if engine.gpu_memory_utilization is not None:
+            yield "--data.engine.gpu_memory_utilization null", _engine_with(gpu_memory_utilization=None)
     if on_gpu and setup.grid.dtype == torch.float32:
         yield "--trainer.precision bf16-mixed", lambda s: replace(s, grid=replace(s.grid, dtype=torch.bfloat16))
     if on_gpu and not setup.grid.cpu_offload:

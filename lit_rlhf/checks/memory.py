@@ -4,19 +4,23 @@ Weights, gradients and Adam's moments are counted. Activations and caches are wo
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
 
 from lit_rlhf.checks.setup import GIB, Setup
-from lit_rlhf.checks.sizes import ModelSize
 from lit_rlhf.engines import TorchEngine, VLLMEngine
 from lit_rlhf.engines.torch_engine import PREFILL_TOKENS
 from lit_rlhf.engines.vllm_engine import CPU_CACHE_BYTES
+from lit_rlhf.engines.vllm_options import automatic_share
+from lit_rlhf.models.pass_memory import FP32, PassMemory
+from lit_rlhf.models.sizes import ModelSize
+from lit_rlhf.models.sizing import PassSizes, largest_sizes
 
-FP32 = 4
 GPU_RUNTIME = 1.5 * GIB  # CUDA's context, NCCL's buffers and workspaces
 PROCESS_RUNTIME = 0.6 * GIB  # Python with torch and transformers
-_LOGIT_COPIES = 3  # logits, log-probs and one temporary
-_SCORE_BYTES = 8  # for each head and pair of tokens, eager attention saves the scores and their softmax
+_LOGIT_COPIES = 3  # in sampling: logits, log-probs and one temporary
 Parts = dict[str, float]  # bytes, by what holds them
 
 
@@ -29,6 +33,7 @@ class Estimate:
     offloaded: float  # on a node's host, beside its GPUs
     snapshots: float  # on a node's host if there is room, or else on disk
     least: float  # trained weights and their moments, which is no guess
+    sizes: PassSizes  # as given, or as the run would choose them
 
     @property
     def peak(self) -> float:
@@ -41,22 +46,26 @@ def estimate_memory(setup: Setup) -> Estimate:
     state, trained = _state(setup), [_trained(setup, model) for model in filter(None, (setup.policy, setup.critic))]
     gradients = {"gradients": FP32 * max(trained)}  # one network's are freed before the other's are made
     offloads = on_gpu and setup.grid.cpu_offload
-    parks = on_gpu and engine.offload_trainer and not offloads
+    parks = on_gpu and engine is not None and engine.offload_trainer and not offloads
     parked = {part: size for part, size in state.items() if part != "reward models"}
     resident = {} if offloads else state
     at_rest, at_work = _engine(setup)
     runtime = {"runtime": GPU_RUNTIME if on_gpu else PROCESS_RUNTIME}
 
     sampling = {part: size for part, size in resident.items() if not (parks and part in parked)} | at_work | runtime
-    training = resident | ({} if offloads else gradients) | _passes(setup) | at_rest | runtime
-    on_host = state | gradients if offloads else parked if parks else {}
+    training = resident | at_rest | runtime
     sharing = 1 if on_gpu else setup.ranks_per_node
+    room = (setup.machine.gpu or setup.machine.host or math.inf) / sharing - sum(training.values())
+    sizes = largest_sizes(_networks(setup), room, not on_gpu, setup.micro_batch_tokens, setup.logit_chunk_tokens)
+    training |= _passes(setup, sizes)
+    on_host = state | gradients if offloads else parked if parks else {}
     return Estimate(
         sampling={part: size * sharing for part, size in sampling.items() if size},
         training={part: size * sharing for part, size in training.items() if size},
         offloaded=sum(on_host.values()) * setup.ranks_per_node,
         snapshots=setup.snapshot_copies * FP32 * sum(trained) * setup.ranks_per_node,
         least=0 if offloads else 3 * FP32 * sum(trained) * sharing,
+        sizes=sizes,
     )
 
 
@@ -64,7 +73,7 @@ def vllm_need(setup: Setup) -> float:
     """The least that vLLM can start in, on each of its ranks: the weights, and the cache for one sequence."""
     policy = setup.policy
     numbers = policy.parameters + setup.longest * policy.layers * policy.cache_width
-    return numbers * _vllm_itemsize(setup) / setup.engine.ranks_per_replica
+    return numbers * _vllm_itemsize(setup) / (setup.engine.ranks_per_replica if setup.engine else 1)
 
 
 def _state(setup: Setup) -> Parts:
@@ -79,6 +88,8 @@ def _state(setup: Setup) -> Parts:
     state["Adam's moments"] = 2 * FP32 * sum(_trained(setup, model) for model in networks.values())
     if setup.has_reference and not setup.lora_rank:
         state["reference"] = frozen_bytes * _shard(setup, setup.policy)
+    if setup.teacher:
+        state["teacher"] = frozen_bytes * _shard(setup, setup.teacher)
     scorers = sum(model.parameters for model, _ in setup.reward_models)
     return state | {"reward models": frozen_bytes * scorers / (_shard_size(setup) * grid.tensor_size)}
 
@@ -96,43 +107,54 @@ def _trained(setup: Setup, model: ModelSize) -> float:
     return setup.lora_rank * model.adapters_per_rank / _shard_size(setup) if setup.lora_rank else _shard(setup, model)
 
 
-def _passes(setup: Setup) -> Parts:
-    """The largest of the actor's pass, the critic's, and a reward model's."""
-    grid, itemsize = setup.grid, setup.grid.dtype.itemsize
-    rows = math.ceil(setup.responses / setup.updates / (setup.ranks // grid.team_size))
-    own = rows * setup.response_tokens + math.ceil(rows / setup.samples_per_prompt) * setup.prompt_tokens
-    tokens = min(max(setup.micro_batch_tokens * grid.sequence_size, setup.longest), own) / grid.sequence_size
+def _networks(setup: Setup) -> list[PassMemory]:
+    # `check` may plan for GPUs from a machine that has none.
+    grid = replace(setup.grid, device=torch.device("cuda")) if setup.machine.gpu else setup.grid
+    return [
+        PassMemory(model, grid, setup.gradient_checkpointing, not setup.lora_rank, FP32 * _trained(setup, model))
+        for model in filter(None, (setup.policy, setup.critic))
+    ]
 
-    passes = []
-    for model in filter(None, (setup.policy, setup.critic)):
-        scores = _SCORE_BYTES / itemsize * model.eager_heads * tokens  # a packed row is attended to whole
-        layer = (model.saved_by_a_layer + scores) / grid.tensor_size
-        saved = model.layers * model.width + layer if setup.gradient_checkpointing else model.layers * layer
-        logits = _LOGIT_COPIES * FP32 * min(setup.logit_chunk_tokens, tokens) * model.vocabulary
-        activations = itemsize * tokens * (saved + model.live_in_a_layer) + logits * (model is setup.policy)
-        passes.append({"activations": activations, "working copies": _working_copies(setup, model)})
+
+def _passes(setup: Setup, sizes: PassSizes) -> Parts:
+    """The fullest moment of any pass. Working copies count as far as they add to the other two parts' own peaks."""
+    grid, itemsize, networks = setup.grid, setup.grid.dtype.itemsize, _networks(setup)
+    update, rollout = (_micro_batch(setup, sizes, setup.responses / parts) for parts in (setup.updates, 1))
+    peaks = [network.updating(update.tokens, update.chunk_tokens, update.is_one_of_many) for network in networks]
+    peaks += [network.evaluating(rollout.tokens, rollout.chunk_tokens) for network in networks]
+    if setup.teacher:
+        peaks.append(PassMemory(setup.teacher, grid, False, False, 0).evaluating(rollout.tokens, rollout.chunk_tokens))
     for model, batch in setup.reward_models:
-        tokens = min(batch, math.ceil(setup.responses / setup.ranks)) * setup.longest
-        gathered = itemsize * (model.outer + 2 * model.block) * grid.is_sharded
-        passes.append({"activations": itemsize * tokens * model.live_in_a_layer, "working copies": gathered})
-    return max(passes, key=lambda parts: sum(parts.values()))
+        scored = min(batch, math.ceil(setup.responses / setup.ranks)) * setup.longest
+        peaks.append(itemsize * (scored * model.live_in_a_layer + (model.outer + 2 * model.block) * grid.is_sharded))
+
+    gradients = max(network.gradients_on_device for network in networks)
+    activations = max(network.activations(update.tokens, update.chunk_tokens) for network in networks)
+    activations = min(activations, max(peaks) - gradients)
+    return {"gradients": gradients, "activations": activations, "working copies": max(peaks) - gradients - activations}
 
 
-def _working_copies(setup: Setup, model: ModelSize) -> float:
-    """Whole or cast weights, and whole gradients, that exist only during a pass."""
-    grid, itemsize, trains_all = setup.grid, setup.grid.dtype.itemsize, not setup.lora_rank
-    if grid.is_sharded:  # the embedding and the head, the block at work and the one fetched ahead
-        gathered = model.outer + 2 * model.block / grid.tensor_size
-        return gathered * (itemsize + trains_all * (itemsize + FP32))
-    cast = model.outer + model.block if setup.gradient_checkpointing else model.parameters
-    return itemsize * cast * (itemsize < FP32) + trains_all * 2 * FP32 * model.width * model.vocabulary
+class _MicroBatch(NamedTuple):
+    tokens: float
+    chunk_tokens: float
+    is_one_of_many: bool
+
+
+def _micro_batch(setup: Setup, sizes: PassSizes, responses: float) -> _MicroBatch:
+    """The largest that a rank gets, when all share so many responses."""
+    rows, parts = math.ceil(responses / (setup.ranks // setup.grid.team_size)), setup.grid.sequence_size
+    with_logits = rows * setup.response_tokens / parts
+    own = with_logits + math.ceil(rows / setup.samples_per_prompt) * setup.prompt_tokens / parts
+    together = setup.samples_per_prompt if setup.engine is None else 1  # a pair is never parted
+    tokens = min(max(sizes.micro_batch_tokens, together * setup.longest / parts), own)
+    return _MicroBatch(tokens, min(sizes.logit_chunk_tokens, with_logits), tokens < own)
 
 
 def _engine(setup: Setup) -> tuple[Parts, Parts]:
     """What it holds while the trainer works, and while it samples."""
     engine, policy, gpu = setup.engine, setup.policy, setup.machine.gpu
     if isinstance(engine, VLLMEngine):
-        held = {"vLLM": engine.gpu_memory_utilization * gpu if gpu else vllm_need(setup) + CPU_CACHE_BYTES}
+        held = {"vLLM": _vllm_share(setup, engine, gpu) * gpu if gpu else vllm_need(setup) + CPU_CACHE_BYTES}
         return {} if engine.sleep and gpu else held, held
     if not isinstance(engine, TorchEngine):
         return {}, {}
@@ -152,6 +174,15 @@ def _engine(setup: Setup) -> tuple[Parts, Parts]:
         "KV cache": cache,
         "activations": prefill + logits,
     }
+
+
+def _vllm_share(setup: Setup, engine: VLLMEngine, gpu: float) -> float:
+    state, on_host = _state(setup), setup.grid.cpu_offload
+    held = 0 if on_host else state["reward models"] if engine.offload_trainer else sum(state.values())
+    gradients = 0 if on_host else FP32 * _trained(setup, setup.policy)
+    return engine.gpu_memory_utilization or automatic_share(
+        gpu, gpu - GPU_RUNTIME - held, gradient_bytes=gradients, sleep=engine.sleep
+    )
 
 
 def _vllm_itemsize(setup: Setup) -> int:

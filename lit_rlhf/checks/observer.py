@@ -10,6 +10,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lit_rlhf.parallel import ranks
 from lit_rlhf.parallel.fsdp import local
+from lit_rlhf.rollout import Rollout
 
 ITERATION = "rehearsal/iteration"
 _POLL_SECONDS = 0.01
@@ -33,7 +34,8 @@ class Observer(Callback):
     def on_train_start(self, trainer: Any, pl_module: LightningModule) -> None:
         self.weights_before.append(_checksum(pl_module))
         self._phase, self._device, self._done = "sampling", trainer.strategy.root_device, threading.Event()
-        self._measure_before_rest(trainer.datamodule.engine)
+        if hasattr(trainer.datamodule, "engine"):
+            self._measure_before_rest(trainer.datamodule.engine)
         if self._device.type == "cpu":  # on a GPU, allocators keep what they took until the phase ends
             threading.Thread(target=self._poll, args=[self._done], daemon=True).start()
 
@@ -41,9 +43,10 @@ class Observer(Callback):
         self._measure()
         self._phase = "training"
         pl_module.log(ITERATION, trainer.global_step + 1.0)
-        # Responses that were forced to run on may all score alike, and then no weight would move.
-        scores = torch.rand(len(batch), generator=torch.Generator().manual_seed(trainer.global_step))
-        batch.shaped_scores.copy_(scores)
+        if isinstance(batch, Rollout) and batch.shaped_scores is not None:
+            # Responses that were forced to run on may all score alike, and then no weight would move.
+            scores = torch.rand(len(batch), generator=torch.Generator().manual_seed(trainer.global_step))
+            batch.shaped_scores.copy_(scores)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         self._measure()
@@ -82,8 +85,8 @@ class Observer(Callback):
             self.peaks[phase] = max(self.peaks[phase], used)
 
 
-def _checksum(module: LightningModule) -> int:
-    """Of the actor's trained weights on all ranks. It changes with any bit of them."""
-    trained = (local(p.detach()) for p in module.get_submodule("actor").parameters() if p.requires_grad)
+def _checksum(module: Any) -> int:
+    """Of the result's trained weights on all ranks. It changes with any bit of them."""
+    trained = (local(p.detach()) for p in module.trained_network.parameters() if p.requires_grad)
     own = hash(tuple(int(weight.contiguous().view(torch.int32).sum(dtype=torch.int64)) for weight in trained))
     return hash(tuple(ranks.gather(lambda: own)))

@@ -7,9 +7,9 @@ from lightning.pytorch import Trainer
 
 from lit_rlhf.checks.fitting import gib
 from lit_rlhf.checks.memory import estimate_memory
-from lit_rlhf.checks.setup import Setup
+from lit_rlhf.checks.setup import Data, Setup
 from lit_rlhf.datamodule import RolloutDataModule
-from lit_rlhf.module import RLHFModule
+from lit_rlhf.modules.rl import RLHFModule
 from lit_rlhf.rollout import Prompt
 
 MEASURED_PROMPTS = 10_000
@@ -21,18 +21,21 @@ def spread_over(prompts: Sequence[Prompt], count: int) -> list[Prompt]:
     return list(prompts[:: math.ceil(len(prompts) / count) or 1])
 
 
-def configured_iterations(data: RolloutDataModule, trainer: Trainer) -> float:
+def configured_iterations(data: Data, trainer: Trainer) -> float:
     limit, batches = trainer.limit_train_batches, len(data.train_batches)
     epoch = min(batches, limit) if isinstance(limit, int) else int(batches * limit)
     limits = (trainer.max_steps, (trainer.max_epochs or -1) * epoch)
     return min((limit for limit in limits if limit >= 0), default=math.inf)
 
 
+def shortened(text: str) -> str:
+    half = _SHOWN_CHARACTERS // 2
+    return text if len(text) <= _SHOWN_CHARACTERS else f"{text[:half]} [...] {text[-half:]}"
+
+
 def first_prompt(data: RolloutDataModule) -> list[str]:
     prompt, tokenizer = data.train_batches.prompts[0], data.tokenizer
-    text = tokenizer.decode(prompt.ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
-    if len(text) > _SHOWN_CHARACTERS:
-        text = f"{text[: _SHOWN_CHARACTERS // 2]} [...] {text[-_SHOWN_CHARACTERS // 2 :]}"
+    text = shortened(tokenizer.decode(prompt.ids, skip_special_tokens=False, clean_up_tokenization_spaces=False))
     stops = [*tokenizer.convert_ids_to_tokens(sorted(data.sampling.stop_ids)), *map(repr, data.sampling.stop_strings)]
     ends = [*map(str, stops), f"{data.sampling.max_new_tokens} tokens"]
     truth = "none" if prompt.ground_truth is None else f"{prompt.ground_truth!r:.200}"
@@ -45,14 +48,19 @@ def first_prompt(data: RolloutDataModule) -> list[str]:
 
 def prompt_lengths(data: RolloutDataModule) -> list[str]:
     prompts = data.train_batches.prompts
-    lengths = sorted(len(prompt.ids) for prompt in spread_over(prompts, MEASURED_PROMPTS))
+    lengths = [len(prompt.ids) for prompt in spread_over(prompts, MEASURED_PROMPTS)]
+    return histogram(lengths, len(prompts), len(data.val_batches.prompts))
+
+
+def histogram(lengths: list[int], for_training: int, for_validation: int) -> list[str]:
+    lengths = sorted(lengths)
     shortest, longest = lengths[0], lengths[-1]
     width = math.ceil((longest - shortest + 1) / _BINS)
     starts = range(shortest, longest + 1, width)
     counts = [sum(start <= length < start + width for length in lengths) for start in starts]
-    which = "" if len(lengths) == len(prompts) else f" of {len(lengths):,} from all over the files"
+    which = "" if len(lengths) == for_training else f" of {len(lengths):,} from all over the files"
     return [
-        f"{len(prompts):,} for training and {len(data.val_batches.prompts):,} for validation.",
+        f"{for_training:,} for training and {for_validation:,} for validation.",
         f"Tokens{which}: {shortest} to {longest}, median {lengths[len(lengths) // 2]}, "
         f"99% within {lengths[math.ceil(0.99 * len(lengths)) - 1]}.",
         *(
@@ -66,41 +74,41 @@ def batch_arithmetic(module: RLHFModule, data: RolloutDataModule, trainer: Train
     prompts, epochs, per_epoch = data.prompts_per_iteration, module.batching.update_epochs, len(data.train_batches)
     per_update, teams = setup.responses / setup.updates, setup.ranks // setup.grid.team_size
     iterations, left_over = configured_iterations(data, trainer), len(data.train_batches.prompts) % prompts
-    sharers = _many(teams, "rank") if setup.grid.team_size == 1 else f"{_many(teams, 'team')} of {setup.grid.team_size}"
+    sharers = many(teams, "rank") if setup.grid.team_size == 1 else f"{many(teams, 'team')} of {setup.grid.team_size}"
     times = "once" if epochs == 1 else f"{epochs} times"
-    length = "no set length"
+    sizes, length = estimate_memory(setup).sizes, "no set length"
     if math.isfinite(iterations):
         updates = iterations * epochs * setup.updates
-        passes = _many(float(f"{iterations / per_epoch:.3g}"), "epoch", decimals=9)
-        length = f"{_many(iterations, 'iteration')}: {passes} and {_many(updates, 'update')}"
+        passes = many(float(f"{iterations / per_epoch:.3g}"), "epoch", decimals=9)
+        length = f"{many(iterations, 'iteration')}: {passes} and {many(updates, 'update')}"
     return [
-        f"An iteration samples {_many(prompts, 'prompt')} × {setup.samples_per_prompt} = "
-        f"{_many(setup.responses, 'response')}, of up to {setup.response_tokens:,} tokens.",
-        f"It learns from them {times}, in {_many(setup.updates, 'update')} of {_many(per_update, 'response')}.",
-        f"An update runs on {sharers}, in passes of up to {setup.micro_batch_tokens:,} tokens a rank.",
-        f"An epoch is {_many(per_epoch, 'iteration')}" + (f", with {left_over} left over." if left_over else "."),
+        f"An iteration samples {many(prompts, 'prompt')} × {setup.samples_per_prompt} = "
+        f"{many(setup.responses, 'response')}, of up to {setup.response_tokens:,} tokens.",
+        f"It learns from them {times}, in {many(setup.updates, 'update')} of {many(per_update, 'response')}.",
+        f"An update runs on {sharers}, in passes of up to {sizes.micro_batch_tokens:,} tokens a rank, "
+        f"with logits for {sizes.logit_chunk_tokens:,} at a time.",
+        f"An epoch is {many(per_epoch, 'iteration')}" + (f", with {left_over} left over." if left_over else "."),
         f"The run has {length}.",
     ]
 
 
 def memory_table(setup: Setup) -> list[str]:
     estimate, machine = estimate_memory(setup), setup.machine
-    phases = (estimate.sampling, estimate.training)
-    parts = sorted({*phases[0], *phases[1]}, key=lambda part: (-max(each.get(part, 0) for each in phases), part))
+    named = ({"sampling": estimate.sampling} if setup.engine else {}) | {"training": estimate.training}
+    phases = list(named.values())
+    parts = sorted(
+        {part for each in phases for part in each}, key=lambda part: (-max(each.get(part, 0) for each in phases), part)
+    )
     rows = [(part, *(gib(each[part]) if part in each else "" for each in phases)) for part in parts]
     rows.append(("in all", *(gib(sum(each.values())) for each in phases)))
     if room := machine.gpu or machine.host:
-        rows.append(("there is", gib(room), gib(room)))
-    where = (
-        f"each of {_many(setup.ranks, 'GPU')}" if machine.gpu else f"{_many(setup.ranks_per_node, 'rank')} on the CPU"
-    )
+        rows.append(("there is", *[gib(room)] * len(phases)))
+    where = f"each of {many(setup.ranks, 'GPU')}" if machine.gpu else f"{many(setup.ranks_per_node, 'rank')} on the CPU"
+    engine = f", {type(setup.engine).__name__}" if setup.engine else ""
     lines = [
-        f"An estimate for {where}, with {setup.policy.parameters:,} parameters, {type(setup.engine).__name__} "
+        f"An estimate for {where}, with {setup.policy.parameters:,} parameters{engine} "
         f"and sequences of {setup.longest:,} tokens.",
-        *(
-            f"{part:<16}{sampling:>13}{training:>13}"
-            for part, sampling, training in [("", "sampling", "training"), *rows]
-        ),
+        *(f"{part:<16}" + "".join(f"{cell:>13}" for cell in cells) for part, *cells in [("", *named), *rows]),
     ]
     if estimate.offloaded:
         lines.append(f"Offloading takes {gib(estimate.offloaded)} of each node's host memory.")
@@ -109,5 +117,5 @@ def memory_table(setup: Setup) -> list[str]:
     return lines
 
 
-def _many(count: float, thing: str, decimals: int = 1) -> str:
+def many(count: float, thing: str, decimals: int = 1) -> str:
     return f"{round(count, decimals):,.10g} {thing}{'s' * (count != 1)}"

@@ -16,15 +16,18 @@ import torch
 from lightning.pytorch import Callback
 
 from lit_rlhf.callbacks import Rollback, StabilityCallback
+from lit_rlhf.callbacks.base import for_task
 from lit_rlhf.checks.fitting import gib
 from lit_rlhf.checks.observer import ITERATION, Observer
 from lit_rlhf.checks.overview import MEASURED_PROMPTS, spread_over
+from lit_rlhf.checks.rows import MEASURED_ROWS
+from lit_rlhf.checks.setup import Data, Module
 from lit_rlhf.datamodule import RolloutDataModule
 from lit_rlhf.errors import UsageError, first_line
-from lit_rlhf.module import RLHFModule
+from lit_rlhf.modules.rl import RLHFModule
 from lit_rlhf.parallel import ranks
-from lit_rlhf.prompts.batches import TrainingBatches
 from lit_rlhf.sampling.shaping import Shaping
+from lit_rlhf.tasks import task_of
 from lit_rlhf.trainer import RLHFTrainer
 
 log = logging.getLogger("lit_rlhf")
@@ -43,19 +46,20 @@ _TRAINER_OPTIONS = {
     "limit_val_batches": 1,
 }
 # A new module, the config's new callbacks, and what makes a trainer with other options.
-Build = Callable[[], tuple[RLHFModule, list[Callback], Callable[..., RLHFTrainer]]]
+Build = Callable[[], tuple[Module, list[Callback], Callable[..., RLHFTrainer]]]
 
 
 class Rehearsal:
     """Every rank runs it, as Lightning's launcher starts the same command for each."""
 
-    def __init__(self, build: Build, data: RolloutDataModule, run_folder: Path) -> None:
+    def __init__(self, build: Build, data: Data, run_folder: Path) -> None:
         self.build, self.data, self.observer = build, data, Observer()
         # Beside the run folder, where the real checkpoints must find room and every node can write.
         beside = next(folder for folder in run_folder.parents if folder.is_dir())
         self.folder = beside / f".rehearsal-{uuid.uuid4().hex[:8]}"
         self.checkpoint_bytes = 0
-        data.rounds = replace(data.rounds, shaping=Shaping(False, None, False), extra=0, judged_by=None)
+        if isinstance(data, RolloutDataModule):
+            data.rounds = replace(data.rounds, shaping=Shaping(False, None, False), extra=0, judged_by=None)
 
     def run(self) -> list[str]:
         """What it saw, in lines."""
@@ -77,8 +81,9 @@ class Rehearsal:
 
     def _fit(self, iteration: int, what: str) -> None:
         module, callbacks, make_trainer = self.build()
-        module.algorithm = replace(module.algorithm, critic_warmup_iterations=0)
-        callbacks = [self.observer, *_rehearsed(callbacks)]
+        if isinstance(module, RLHFModule):
+            module.algorithm = replace(module.algorithm, critic_warmup_iterations=0)
+        callbacks = [self.observer, *_rehearsed(for_task(callbacks, task_of(module)))]
         trainer = make_trainer(
             default_root_dir=self.folder, max_steps=iteration, callbacks=callbacks, **_TRAINER_OPTIONS
         )
@@ -90,18 +95,22 @@ class Rehearsal:
         files = trainer.run_folder.checkpoint_path(iteration).glob("*")
         self.checkpoint_bytes = ranks.on_rank_zero(lambda: sum(file.stat().st_size for file in files))
 
-    def _stretch(self, module: RLHFModule) -> None:
+    def _stretch(self, module: Module) -> None:
         data = self.data
         data.prepare(module)
-        size = data.prompts_per_iteration
-        by_length = sorted(spread_over(data.train_batches.prompts, MEASURED_PROMPTS), key=lambda p: -len(p.ids))
-        data.train_batches = TrainingBatches(list(islice(cycle(by_length), size)) * 2, size, seed=0, shuffle=False)
-        data.sampling = replace(data.sampling, stop_ids=frozenset(), stop_strings=())
+        if isinstance(data, RolloutDataModule):
+            by_length = sorted(spread_over(data.train_batches.prompts, MEASURED_PROMPTS), key=lambda p: -len(p.ids))
+            data.sampling = replace(data.sampling, stop_ids=frozenset(), stop_strings=())
+        else:
+            encode, rows = data.encoder, spread_over(data.train_batches.prompts, MEASURED_ROWS)
+            by_length = sorted(rows, key=lambda row: -sum(len(ids) for ids, _ in encode(row)))
+        size, kind = data.train_batches.size, type(data.train_batches)
+        data.train_batches = kind(list(islice(cycle(by_length), size)) * 2, size, seed=0, shuffle=False)
 
     def _require_right_weights(self) -> None:
         seen = self.observer
         if seen.weights_after[0] == seen.weights_before[0]:
-            raise UsageError("In the rehearsal, an iteration left the weights as they were. Raise model.actor_lr.")
+            raise UsageError("In the rehearsal, an iteration left the weights as they were. Raise the learning rate.")
         if seen.weights_before[1] != seen.weights_at_end[0]:
             raise UsageError("In the rehearsal, the resumed weights were not the saved ones.")
         if seen.weights_at_end[1] != seen.weights_before[0]:
@@ -110,16 +119,20 @@ class Rehearsal:
     def _findings(self) -> list[str]:
         peaks = ranks.gather(lambda: self.observer.peaks)
         sampling, training = (gib(max(peak[phase] for peak in peaks)) for phase in ("sampling", "training"))
+        while_sampling = f"{sampling} while sampling, " * isinstance(self.data, RolloutDataModule)
         return [
-            *(
-                f"Iteration {number}: {metrics['time/iteration']:.1f} s, responses of {metrics['response/length']:.0f} "
-                f"tokens, kl/engine {metrics['kl/engine']:.2g}."
-                for number, metrics in enumerate(self.observer.metrics, 1)
-            ),
-            f"Peak memory of a rank: {sampling} while sampling, {training} while training.",
+            *(f"Iteration {number}: {_summed_up(each)}." for number, each in enumerate(self.observer.metrics, 1)),
+            f"Peak memory of a rank: {while_sampling}{training} while training.",
             "An update changed the weights, a resume brought back the saved ones, and a rollback the first.",
             f"A checkpoint takes {gib(self.checkpoint_bytes)}.",
         ]
+
+
+def _summed_up(metrics: dict[str, float]) -> str:
+    seconds = f"{metrics['time/iteration']:.1f} s"
+    if "train/loss" in metrics:
+        return f"{seconds}, train/loss {metrics['train/loss']:.3g}"
+    return f"{seconds}, responses of {metrics['response/length']:.0f} tokens, kl/engine {metrics['kl/engine']:.2g}"
 
 
 def _rehearsed(callbacks: list[Callback]) -> list[Callback]:

@@ -8,16 +8,16 @@ import torch
 
 from lit_rlhf.checks.overview import spread_over
 from lit_rlhf.checks.setup import classifiers_in
-from lit_rlhf.checks.sizes import ModelSize
 from lit_rlhf.datamodule import RolloutDataModule
 from lit_rlhf.errors import UsageError, first_line, warn
+from lit_rlhf.models.sizes import ModelSize
 from lit_rlhf.rewards import Reward, Verdict
 from lit_rlhf.rollout import Prompt, Sample
 
 TRIED_PROMPTS = 4  # and one more of each data source
 LARGEST_MODEL = 1e9  # parameters
 _SEARCHED_PROMPTS = 2000
-_EMPTY, _UNRELATED = "an empty response", "an unrelated sentence"
+_EMPTY, _UNRELATED, _REFERENCE = "an empty response", "an unrelated sentence", "the reference solution"
 
 
 def try_reward(reward: Reward, data: RolloutDataModule) -> str:
@@ -26,7 +26,7 @@ def try_reward(reward: Reward, data: RolloutDataModule) -> str:
         return f"{reward.name}: not tried, as its model is large. `check --run` tries it."
     uses = ((data.mix, data.train_batches), (data.val_mix, data.val_batches))
     prompts = [prompt for mix, batches in uses if reward in mix.rewards for prompt in _varied(batches.prompts)]
-    cases = [(kind, prompt, text) for prompt in prompts for kind, text in _responses(prompt).items()]
+    cases = [(kind, prompt, text) for prompt in prompts for kind, text in _responses(reward, prompt).items()]
     if not cases:
         return f"{reward.name}: not tried, as there are no validation prompts."
     samples = [Sample(p, text, tuple(data.tokenizer.encode(text, add_special_tokens=False))) for _, p, text in cases]
@@ -41,11 +41,21 @@ def try_reward(reward: Reward, data: RolloutDataModule) -> str:
             raise UsageError(f"{problem} Mend it, so that any text gets a number, or None for no score.")
         warn(f"{problem} Such a response will get no score.")
 
+    _review_references(reward, [(prompt, verdict) for (kind, prompt, _), verdict in verdicts if kind == _REFERENCE])
     scores: dict[str, list[float]] = {}
     for (kind, _, _), verdict in verdicts:
         scores.setdefault(kind, []).extend([] if verdict.score is None else [verdict.score])
     means = {kind: f"{fmean(given):.3g}" if given else "no score" for kind, given in scores.items()}
     return f"{reward.name}: " + ", ".join(f"{mean} for {kind}" for kind, mean in means.items()) + "."
+
+
+def _review_references(reward: Reward, tried: Sequence[tuple[Prompt, Verdict]]) -> None:
+    if failed := [pair for pair in tried if pair[1].outcome in ("wrong", "unparsed", "timeout", "crashed")]:
+        prompt, verdict = failed[0]
+        warn(
+            f"{len(failed)} of {len(tried)} reference solutions fail under the reward {reward.name!r}, so right "
+            f"responses may fail too. For {prompt.origin}: {verdict.detail.rstrip('.') or verdict.outcome}."
+        )
 
 
 def _score(reward: Reward, samples: Sequence[Sample]) -> list[Verdict]:
@@ -68,8 +78,10 @@ def _varied(prompts: Sequence[Prompt]) -> list[Prompt]:
     return list({prompt.origin: prompt for prompt in chosen}.values())
 
 
-def _responses(prompt: Prompt) -> dict[str, str]:
+def _responses(reward: Reward, prompt: Prompt) -> dict[str, str]:
     responses = {_UNRELATED: "The weather was mild, and the train left on time.", _EMPTY: ""}
+    if reference := reward.reference(prompt):
+        return {_REFERENCE: reference} | responses
     if not isinstance(prompt.ground_truth, str | int | float):
         return responses
     truth = str(prompt.ground_truth)

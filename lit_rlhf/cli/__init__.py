@@ -10,9 +10,11 @@ from lit_rlhf.errors import UsageError, suggest
 from lit_rlhf.history.secrets import masked
 
 COMMANDS = {
-    "fit": "train a policy",
-    "validate": "score a policy or a checkpoint on the validation files",
+    "fit": "train a model: RL, or with --task sft, reward or dpo",
+    "validate": "score a model or a checkpoint on the validation files",
     "check": "find what would fail, without training",
+    "compare": "say whether one model scores better than another on the validation prompts",
+    "chat": "talk to a model or a run's policy",
     "report": "write one HTML page on a run, or on several",
     "export": "write a checkpoint as a Hugging Face model folder",
     "prompts": "print a prompt file as it is read",
@@ -34,7 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         elif command == "--version":
             print(import_module("importlib.metadata").version("lit-rlhf"))
         elif command in _CONFIGURED and {"-h", "--help"} & set(arguments):
-            print(import_module(f"{__name__}.options").help_text(command, COMMANDS[command]))
+            print(import_module(f"{__name__}.options").help_text(command, COMMANDS[command], arguments))
         elif command in COMMANDS:
             import_module(f"{__name__}.{command.replace('-', '_')}").run(arguments)
         else:

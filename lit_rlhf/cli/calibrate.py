@@ -16,8 +16,10 @@ from lit_rlhf.history.reading import read_history
 def run(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser("lit-rlhf calibrate", description="Print a preset fitted to a healthy run.")
     parser.add_argument("run", type=Path, help="a run folder, a CSV file, or verl's console log")
+    parser.add_argument("--file_encoding", help="that of a log which is not UTF-8, such as cp1252")
+    options = parse_arguments(parser, arguments)
     with plain_warnings():
-        history = read_history(parse_arguments(parser, arguments).run)
+        history = read_history(options.run, encoding=options.file_encoding)
 
     recommended = read_configs([starter_folder() / "callbacks/recommended.yaml"])["trainer"]["callbacks"]
     callbacks, notes = calibrate(history, recommended)

@@ -11,12 +11,12 @@ from typing import TextIO
 import torch
 from lightning.pytorch import Callback
 
-from lit_rlhf.checks import overview
+from lit_rlhf.checks import overview, rows
 from lit_rlhf.checks.advice import misleading_settings
 from lit_rlhf.checks.fitting import is_hopeless, remedy, shortage
 from lit_rlhf.checks.quick import check_callbacks, check_layout, check_validation_metrics
 from lit_rlhf.checks.rehearsal import Rehearsal
-from lit_rlhf.checks.setup import GIB, Machine, Setup, rewards_of
+from lit_rlhf.checks.setup import GIB, Machine, Module, Setup, rewards_of
 from lit_rlhf.checks.trial import try_reward
 from lit_rlhf.checks.watched import check_training_metrics
 from lit_rlhf.cli import printable, tell
@@ -26,7 +26,6 @@ from lit_rlhf.cli.parsing import instantiate
 from lit_rlhf.cli.terminal import plain_terminal
 from lit_rlhf.engines import TorchEngine
 from lit_rlhf.errors import UsageError, require_positive, warn
-from lit_rlhf.module import RLHFModule
 from lit_rlhf.parallel.launch import check_launch
 from lit_rlhf.run.folder import RunFolder
 from lit_rlhf.trainer import RLHFTrainer
@@ -108,21 +107,24 @@ class _CheckedRun(ConfiguredRun):
         return replace(machine, host=host or machine.host)
 
     def prepare(self) -> None:
-        data, engine = self.datamodule, self.datamodule.engine
-        if self.options.device_memory:  # vLLM and its servers are on the other machine
-            data.engine = TorchEngine()
+        data = self.datamodule
+        if not (self.options.device_memory and self.task == "rl"):
+            data.prepare(self.model)
+            return
+        engine, data.engine = data.engine, TorchEngine()  # vLLM and its servers are on the other machine
         try:
             data.prepare(self.model)
         finally:
             data.engine = engine
 
-    def build_again(self) -> tuple[RLHFModule, list[Callback], Callable[..., RLHFTrainer]]:
+    def build_again(self) -> tuple[Module, list[Callback], Callable[..., RLHFTrainer]]:
         self.config_init = instantiate(self.parser, self.config)
         return self.config_init.model, self.config_init.trainer.callbacks or [], self.instantiate_trainer
 
 
 def _inspect(cli: _CheckedRun, findings: _Findings) -> None:
     module, data, trainer, is_prepared = cli.model, cli.datamodule, cli.trainer, False
+    is_rl = cli.task == "rl"
     with findings.noting():
         _try_run_folder(trainer.run_folder, cli.config.ckpt_path)
     if not cli.options.device_memory:
@@ -135,21 +137,31 @@ def _inspect(cli: _CheckedRun, findings: _Findings) -> None:
     with findings.noting():
         cli.prepare()
         is_prepared = True
-        findings.show("The first prompt", overview.first_prompt(data))
-        findings.show("Prompts", overview.prompt_lengths(data))
-        check_validation_metrics(data, trainer)
+        if is_rl:
+            findings.show("The first prompt", overview.first_prompt(data))
+            findings.show("Prompts", overview.prompt_lengths(data))
+        else:
+            findings.show("The first row", rows.first_row(data))
+            findings.show("Rows", rows.row_lengths(data))
+        check_validation_metrics(module, data, trainer)
     scores = []
-    for reward in rewards_of(data) if is_prepared else ():
+    for reward in rewards_of(data) if is_prepared and is_rl else ():
         with findings.noting():
             scores.append(try_reward(reward, data))
     findings.show("Rewards, on made-up responses", scores)
 
     with findings.noting():
         setup = Setup.of(module, data, trainer, cli.machine)
-        findings.show("Batches", overview.batch_arithmetic(module, data, trainer, setup) if is_prepared else [])
+        advice: Iterable[str] = ()
+        if is_prepared and is_rl:
+            findings.show("Batches", overview.batch_arithmetic(module, data, trainer, setup))
+            advice = misleading_settings(module, data, trainer, setup)
+        elif is_prepared:
+            findings.show("Batches", rows.batch_arithmetic(data, trainer, setup))
+            advice = rows.misleading_settings(module, data, trainer)
         findings.show("Memory", overview.memory_table(setup))
-        for advice in misleading_settings(module, data, trainer, setup) if is_prepared else ():
-            warn(advice)
+        for sentence in advice:
+            warn(sentence)
         if problem := shortage(setup):
             # The rehearsal measures what is only estimated here.
             if not cli.options.run or is_hopeless(setup):

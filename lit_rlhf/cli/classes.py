@@ -25,6 +25,7 @@ _BASES: dict[str, type] = {
     "callbacks": Callback,
     "rewards": Reward,
     "val_rewards": Reward,
+    "models": Reward,
     "strategy": Strategy,
     "engine": Engine,
     "logger": Logger,
@@ -80,7 +81,7 @@ def require_values(options: Mapping[str, Any], kind: type, prefix: str) -> None:
 
 
 def _is_class_name(value: Any, option: str) -> bool:
-    is_word = option in _BASES and isinstance(value, str) and value.isidentifier()
+    is_word = option in _BASES and option != "models" and isinstance(value, str) and value.isidentifier()
     return is_word and (option in _ONLY_CLASSES or value[0].isupper())
 
 

@@ -1,13 +1,27 @@
 """`lit-rlhf fit`"""
 
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from lit_rlhf.checks.quick import quick_check
 from lit_rlhf.cli.configured import ConfiguredRun
 from lit_rlhf.cli.terminal import plain_terminal
 
 
 def run(arguments: list[str]) -> None:
-    with plain_terminal():
+    with _imports_frozen(), plain_terminal():
         cli = ConfiguredRun("fit", arguments)
         cli.trainer.run_folder.find_checkpoint(cli.config.ckpt_path)  # before the prompts are read
         quick_check(cli.model, cli.datamodule, cli.trainer)
         cli.trainer.fit(cli.model, datamodule=cli.datamodule, ckpt_path=cli.config.ckpt_path)
+
+
+@contextmanager
+def _imports_frozen() -> Iterator[None]:
+    """The collector would walk all of torch again and again, and so unshare the pages that reward workers have."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()

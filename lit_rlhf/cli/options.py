@@ -4,8 +4,12 @@ import ast
 import shutil
 import textwrap
 from collections.abc import Iterator
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from lit_rlhf.errors import require_choice
+from lit_rlhf.tasks import TASKS
 
 
 class Option(NamedTuple):
@@ -15,10 +19,13 @@ class Option(NamedTuple):
 
 
 RUN_OPTIONS = (
+    Option("task", "rl", "What is trained: rl, sft, reward or dpo. With --help, it shows that task's options."),
     Option("ckpt_path", None, "A checkpoint, or `last` for the run folder's newest."),
     Option("checkpoint_every", 50, "Iterations between checkpoints."),
     Option("keep_checkpoints", 2, "How many of the newest checkpoints stay on disk."),
     Option("save_rollouts", True, "Write every response to the run folder."),
+    Option("lift_remedies", False, "On a resume, undo the cut rate, leash or reward that callbacks left."),
+    Option("import_from", None, "A folder with your modules, besides the working one. A run's config names its own."),
 )
 CHECK_OPTIONS = (
     Option("run", None, "Also rehearse: two iterations at the longest lengths, a save, a resume and a rollback."),
@@ -46,7 +53,15 @@ _COMMON = (
     Option("print_config", None, "Print the config that files and flags come to, and exit."),
     Option("seed_everything", 0, "The same seed and machine give the same run."),
 )
-_CLASSES = {"model": ("module.py", "RLHFModule"), "data": ("datamodule.py", "RolloutDataModule")}
+_FILES = {
+    "RLHFModule": "modules/rl.py",
+    "SFTModule": "modules/sft.py",
+    "RewardModule": "modules/reward.py",
+    "DPOModule": "modules/dpo.py",
+    "SupervisedModule": "modules/supervised.py",
+    "RolloutDataModule": "datamodule.py",
+} | dict.fromkeys(("SupervisedDataModule", "DemonstrationDataModule", "PreferenceDataModule"), "data/datamodules.py")
+PYTHON_ONLY = ("tokenizer", "test_files")  # arguments that no command has a use for
 _MORE = """A class's own arguments:
   lit-rlhf {command} --data.engine.help VLLMEngine
   lit-rlhf {command} --data.rewards.help CodeReward
@@ -55,15 +70,31 @@ _MORE = """A class's own arguments:
 Every option of Lightning's Trainer too, with types: lit-rlhf {command} --help-all"""
 
 
-def help_text(command: str, purpose: str) -> str:
+def task_in(flags: list[str], configured: Any = None) -> str:
+    """The last `--task`, or else the configs'."""
+    task = configured or "rl"
+    for flag, following in pairwise([*flags, ""]):
+        name, has_value, value = flag.partition("=")
+        if name == "--task":
+            task = value if has_value else following
+    require_choice("task", str(task), TASKS)
+    return task
+
+
+def help_text(command: str, purpose: str, arguments: list[str]) -> str:
+    task = task_in(arguments)
     width = min(max(shutil.get_terminal_size().columns, 60), 120) - 1
     groups = {
         "The run": (*(CHECK_OPTIONS if command == "check" else ()), *_COMMON, *RUN_OPTIONS),
-        "The model and its updates": tuple(class_options("model")),
-        "Prompts, sampling and rewards": tuple(class_options("data")),
+        "The model and its updates": tuple(class_options("model", task)),
+        "Prompts, sampling and rewards" if task == "rl" else "The data": tuple(class_options("data", task)),
         "Length and hardware": TRAINER_OPTIONS,
     }
-    lines = [f"usage: lit-rlhf {command} --config FILE.yaml [--OPTION VALUE ...]", "", f"{purpose.capitalize()}."]
+    lines = [
+        f"usage: lit-rlhf {command} --config FILE.yaml [--OPTION VALUE ...]",
+        "",
+        f"{purpose[0].upper() + purpose[1:]}.",
+    ]
     for title, options in groups.items():
         lines += ["", f"{title}:"]
         for name, default, text in options:
@@ -77,16 +108,23 @@ def help_text(command: str, purpose: str) -> str:
     return "\n".join([*lines, "", _MORE.format(command=command)])
 
 
-def class_options(section: str) -> Iterator[Option]:
+def class_options(section: str, task: str = "rl") -> Iterator[Option]:
+    options = _arguments(TASKS[task].module if section == "model" else TASKS[task].data).values()
+    return (each._replace(name=f"{section}.{each.name}") for each in options if each.name not in PYTHON_ONLY)
+
+
+def _arguments(name: str) -> dict[str, Option]:
+    """Of this class's constructor, after those of its base class."""
     from docstring_parser.google import parse
 
-    file, name = _CLASSES[section]
-    tree = ast.parse((Path(__file__).parents[1] / file).read_text(encoding="utf-8"))
+    tree = ast.parse((Path(__file__).parents[1] / _FILES[name]).read_text(encoding="utf-8"))
     kind = next(node for node in tree.body if isinstance(node, ast.ClassDef) and node.name == name)
     helps = {each.arg_name: each.description or "" for each in parse(ast.get_docstring(kind) or "").params}
-    arguments = next(n.args for n in kind.body if isinstance(n, ast.FunctionDef) and n.name == "__init__")
-    positional = arguments.args[1:]
-    defaults = [*[None] * (len(positional) - len(arguments.defaults)), *arguments.defaults, *arguments.kw_defaults]
-    for argument, default in zip([*positional, *arguments.kwonlyargs], defaults, strict=True):
-        text = " ".join(helps.get(argument.arg, "").split())
-        yield Option(f"{section}.{argument.arg}", default and ast.literal_eval(default), text)
+    found = _arguments(base) if (base := ast.unparse(kind.bases[0])) in _FILES else {}
+    for arguments in (n.args for n in kind.body if isinstance(n, ast.FunctionDef) and n.name == "__init__"):
+        positional = arguments.args[1:]
+        defaults = [*[None] * (len(positional) - len(arguments.defaults)), *arguments.defaults, *arguments.kw_defaults]
+        for argument, default in zip([*positional, *arguments.kwonlyargs], defaults, strict=True):
+            text = " ".join(helps.get(argument.arg, "").split())
+            found.setdefault(argument.arg, Option(argument.arg, default and ast.literal_eval(default), text))
+    return found

@@ -13,19 +13,26 @@ from lightning.pytorch.cli import LightningArgumentParser
 from lit_rlhf.cli import reward_names
 from lit_rlhf.cli.classes import check_classes, check_flags
 from lit_rlhf.cli.configs import SECTIONS, Config, read_configs
+from lit_rlhf.cli.options import class_options
+from lit_rlhf.cli.paths import search_for_imports
 from lit_rlhf.errors import UsageError, first_line, suggest
 from lit_rlhf.history.config import without_secrets
-from lit_rlhf.plugins import search_working_folder
+from lit_rlhf.tasks import TASKS
 
 _HINTS = {
     r"^unrecognized arguments: \S+\.ya?ml\b": "Put --config before each config.",
     r"^unrecognized arguments: \+*\w[\w.]*=": "Write --OPTION VALUE. `lit-rlhf from-verl` converts verl's keys.",
     r"required: model\.policy": "Give a --config. `lit-rlhf init .` writes the packaged ones.",
 }
+_NO_MODULE = re.compile(r"No module named '[\w.]+'")
+_WHERE_MODULES_ARE = "Install it, or name the folder that holds it with --import_from."
 
 
 class Parser(LightningArgumentParser):
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        if missing := _NO_MODULE.search(message):
+            option = _one_line(message).partition(":")[0]
+            raise UsageError(f"{option}: {missing[0]}. {_WHERE_MODULES_ARE}") from ex
         hint = next((f". {hint}" for pattern, hint in _HINTS.items() if re.search(pattern, message)), "")
         raise UsageError(_one_line(message) + hint) from ex
 
@@ -53,12 +60,13 @@ def parse(
     names = [flag[2:].partition("=")[0] for flag in flags if flag.startswith("--")]
     known = {key for key in parser.get_defaults().keys() if key != "config"}  # noqa: SIM118  (the flat keys)
     for name in (*_keys(config), *names):
+        _require_same_task(name.removesuffix("+"), known)
         _require_known(name.removesuffix("+"), known | {*others})
     if scalars := [section for section in SECTIONS if not isinstance(config.get(section, {}), dict)]:
         raise UsageError(f"The section {scalars[0]} must hold options, not {config[scalars[0]]!r:.40}.")
     for option in config.get("data", {}).keys() & reward_names.OPTIONS:
         config["data"][option] = reward_names.spelt_out(config["data"][option])
-    search_working_folder()  # for a class of the user's own
+    search_for_imports(config, flags)
     check_classes(config)
     check_flags(flags, config)
     _drop_replaced(config, flags)
@@ -72,7 +80,8 @@ def instantiate(parser: LightningArgumentParser, config: Namespace) -> Namespace
         cause: BaseException = error
         while cause.__cause__ is not None and not isinstance(cause, UsageError):
             cause = cause.__cause__
-        raise UsageError(first_line(cause)) from error
+        hint = f". {_WHERE_MODULES_ARE}" if _NO_MODULE.search(first_line(cause)) else ""
+        raise UsageError(first_line(cause) + hint) from error
 
 
 def without_replaced_callbacks(callbacks: Any) -> list[Namespace]:
@@ -105,6 +114,16 @@ def _names_another_class(flag_value: str, earlier: Any) -> bool:
 def _keys(config: Config) -> Iterator[str]:
     for key, value in config.items():
         yield from (f"{key}.{option}" for option in value) if isinstance(value, dict) else [key]
+
+
+def _require_same_task(name: str, known: set[str]) -> None:
+    if (head := ".".join(name.split(".")[:2])) in known or head.partition(".")[0] not in ("model", "data"):
+        return
+    section = head.partition(".")[0]
+    if tasks := [task for task in TASKS if any(option.name == head for option in class_options(section, task))]:
+        raise UsageError(
+            f"There is no option {head!r} in this task, only in --task {' or '.join(tasks)}.{suggest(head, known)}"
+        )
 
 
 def _require_known(name: str, known: set[str]) -> None:

@@ -8,6 +8,7 @@ from lit_rlhf.errors import UsageError, suggest
 from lit_rlhf.prompts.columns import usual_ground_truth
 from lit_rlhf.prompts.files import read_rows
 from lit_rlhf.prompts.rows import PROMPT_COLUMNS, plain_name
+from lit_rlhf.reasoning import with_think_tags
 
 _RESPONSE_COLUMNS = ("response", "completion", "solution_str")
 
@@ -43,8 +44,10 @@ def _sample(origin: str, row: dict[str, Any]) -> SimpleNamespace:
     truth = usual_ground_truth(origin, row)
     prompt = SimpleNamespace(content=content, ground_truth=truth, columns=row, origin=origin, ids=())
     truncated = str(row.get("truncated")).lower() in ("true", "1")  # a CSV file's cells are text
+    tagged = with_think_tags(str(response), content if isinstance(content, str) else "")
+    no_tokens = {"response_ids": (), "own_tokens": (), "from_policy": None, "turns": 1}
     return SimpleNamespace(
-        prompt=prompt, response=str(response), response_ids=(), own_tokens=(), truncated=truncated, turns=1
+        prompt=prompt, response=str(response), truncated=truncated, with_think_tags=tagged, **no_tokens
     )
 
 

@@ -57,8 +57,8 @@ def _parse(name: str, arguments: list[str]) -> tuple[str, Callable[[], Reward]]:
 
     import jsonargparse  # only now, as it takes as long as scoring a small file
 
-    if any("ClassifierReward" in argument for argument in arguments):
-        _find("classifier")  # a short name resolves only once its class is imported
+    if any("ClassifierReward" in argument or "EnsembleReward" in argument for argument in arguments):
+        _find("ensemble")  # a short name resolves only once its class is imported
     parser = jsonargparse.ArgumentParser(prog=f"lit-rlhf score --reward {name}", exit_on_error=False)
     parser.add_argument("FILE", help="rows of response and ground_truth")
     parser.add_class_arguments(kind, skip=set(given), as_group=False, fail_untyped=False)

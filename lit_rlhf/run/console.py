@@ -17,6 +17,7 @@ from lit_rlhf.report.diagnosis import diagnose
 from lit_rlhf.report.page import REPORT_FILE
 from lit_rlhf.report.words import number, visible
 from lit_rlhf.rollout import Rollout
+from lit_rlhf.run.folder import RESULT_FOLDERS
 from lit_rlhf.run.messages import places, results, summary, typical_response, verdict
 from lit_rlhf.run.progress import Progress
 from lit_rlhf.run.reporter import harmless, planned_iterations
@@ -52,7 +53,7 @@ class Console(Callback):
         self.progress.begin(trainer.global_step, planned_iterations(trainer))
 
     def on_train_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Rollout, batch_idx: int
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         self.progress.update(self.fresh.read(trainer.callback_metrics))
         self.progress.advance(trainer.global_step)
@@ -62,7 +63,7 @@ class Console(Callback):
         if not self._has_trained and not self.screen.is_terminal:  # only now, so that a mistake is a log's one line
             self.screen.show(places(trainer))
         self._has_trained = True
-        if self.screen.is_terminal and time.monotonic() >= self._sample_due:
+        if self.screen.is_terminal and isinstance(batch, Rollout) and time.monotonic() >= self._sample_due:
             self._sample_due = time.monotonic() + SAMPLE_EVERY
             self.screen.say(f"iteration {trainer.global_step}", typical_response(batch, self.screen.room))
         if not validates:
@@ -76,11 +77,12 @@ class Console(Callback):
         self.progress.update(fresh := self.fresh.read(trainer.callback_metrics))
         if self.screen is None:
             return
-        if self.screen.is_terminal and "val/score" in fresh:
+        measure = next((name for name in ("score", "loss") if f"val/{name}" in fresh), None)
+        if self.screen.is_terminal and measure:
             error = f" ± {fresh['val/score_stderr']:.2g}" if fresh.get("val/score_stderr") else ""
-            score = Text.assemble("validation score ", (number(fresh["val/score"]), "bold"), (error, "dim"))
-            self.screen.say(f"iteration {trainer.global_step}", score)
-        self._end_iteration(self.screen, validated="val/score" in fresh)
+            figure = Text.assemble(f"validation {measure} ", (number(fresh[f"val/{measure}"]), "bold"), (error, "dim"))
+            self.screen.say(f"iteration {trainer.global_step}", figure)
+        self._end_iteration(self.screen, validated=measure is not None)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         Stopwatch.latest_phase = "saving"
@@ -93,7 +95,7 @@ class Console(Callback):
             screen.line("")
             with harmless("sum the run up"):
                 screen.show(summary(read_run(self.folder)))
-            screen.show(results(self.folder, "policy", REPORT_FILE))
+            screen.show(results(self.folder, *RESULT_FOLDERS.values(), REPORT_FILE))
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         if (screen := self._close()) and self._has_trained:
@@ -131,5 +133,5 @@ class Console(Callback):
     def _diagnose(self, screen: Screen) -> None:
         before, now = self.progress.verdict, diagnose(read_run(self.folder)).verdict
         self.progress.verdict = now
-        if screen.is_terminal and now.tone == "bad" and (before is None or before.title != now.title):
-            screen.say(f"iteration {self.progress.step}", verdict(now))
+        if now.tone == "bad" and (before is None or before.title != now.title):
+            screen.say(f"{'iteration' if screen.is_terminal else 'diagnosis at'} {self.progress.step}", verdict(now))

@@ -13,11 +13,18 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from lit_rlhf.errors import UsageError, first_line, warn
+from lit_rlhf.history.files import is_count, write_whole
+from lit_rlhf.history.run import read_run
 from lit_rlhf.parallel import ranks
 from lit_rlhf.parallel.checkpoints import STATE_FILE, read_trainer_state
+from lit_rlhf.parallel.storage import explained
 
 SHARING_SECONDS = 70  # NFS may remember for a minute that a name was absent
-_RUN_FILES = ("config.yaml", "metrics.csv", "events.jsonl", "rollouts", "validation", "checkpoints", "policy")
+RESULT_FOLDERS = {"actor": "policy", "reward_model": "reward_model"}  # by the network that was trained
+_RUN_FILES: tuple[str, ...] = ("config.yaml", "metrics.csv", "events.jsonl", "rollouts", "validation", "checkpoints")
+_RUN_FILES += tuple(RESULT_FOLDERS.values())
+_SAVED_MARK = "last_checkpoint.txt"  # outside checkpoints/, which a purge or a partial copy may take
+_NONE_SAVED = "none\n"
 _SUBFOLDERS = ("rollouts", "validation", "checkpoints", "snapshots")
 
 
@@ -50,6 +57,9 @@ class RunFolder:
         kept, parent = self.checkpoints()[-keep:], self.path / "checkpoints"
         ours = [path for path in parent.glob("*") if re.fullmatch(r"step_\d+|\.step_\d+\.(partial|old)", path.name)]
         return [path for path in ours if path not in kept]
+
+    def mark_saved(self, step: int) -> None:
+        (self.path / _SAVED_MARK).write_text(f"{self.checkpoint_path(step).name}\n")
 
     def mark_best(self, checkpoint: Path | None) -> None:
         """Point `checkpoints/best` at it."""
@@ -121,10 +131,15 @@ class RunFolder:
         try:
             self._refuse_to_overwrite(checkpoint, resuming)
             self._require_writable()
+            if not self._numbered():
+                with explained(f"Cannot write to the run folder {self.path}"):
+                    write_whole(self.path / _SAVED_MARK, _NONE_SAVED.encode())
             yield
         finally:
             with suppress(OSError):
                 (self.path / ".lock").unlink(missing_ok=True)
+                if not self._run_files():
+                    (self.path / _SAVED_MARK).unlink(missing_ok=True)
                 if created:
                     self.path.rmdir()  # only if the run never began
             lock.release()
@@ -150,21 +165,49 @@ class RunFolder:
             if not (folder.is_dir() and os.access(folder, os.R_OK | os.W_OK | os.X_OK)):
                 raise UsageError(f"Cannot write to {folder}: it is a file, a broken link, or lacks the permission.")
 
+    def _run_files(self) -> list[str]:
+        return [name for name in _RUN_FILES if (self.path / name).exists()]
+
+    def _has_saved(self) -> bool:
+        mark = self.path / _SAVED_MARK
+        return mark.read_text(errors="replace") != _NONE_SAVED if mark.exists() else _history_shows_a_save(self.path)
+
     def _refuse_to_overwrite(self, checkpoint: Path | None, resuming: bool) -> None:
-        found = [name for name in _RUN_FILES if (self.path / name).exists()]
+        found = self._run_files()
         if not found:
             return
+        has_delivered = any(name in found for name in RESULT_FOLDERS.values())
         if checkpoint is None:
             # A run that died before its first checkpoint may start again; one that delivered may not.
-            if resuming and "policy" not in found:
+            if resuming and not has_delivered and self._has_saved():
+                raise UsageError(
+                    f"The run in {self.path} wrote checkpoints that are now gone, and starting afresh would wipe its "
+                    "history. Put checkpoints/ back, or choose another trainer.default_root_dir."
+                )
+            if resuming and not has_delivered:
                 return
         elif [checkpoint.resolve()] == [latest.resolve() for latest in self._numbered()[-1:]]:
             return
-        advice = " or resume that run with --ckpt_path last" if self.checkpoints() or "policy" not in found else ""
+        advice = " or resume that run with --ckpt_path last" if self.checkpoints() or not has_delivered else ""
         raise UsageError(
             f"{self.path} holds an earlier run ({found[0]}), which would be overwritten. "
             f"Choose another trainer.default_root_dir{advice}."
         )
+
+
+def _history_shows_a_save(folder: Path) -> bool:
+    """For a folder without the mark, as the first release wrote them. Its saves were whole before the run went on."""
+    try:
+        run = read_run(folder)
+    except UsageError:  # no history to lose
+        return False
+    if not run.last_step or run.options.get("trainer.enable_checkpointing") is False:
+        return False
+    every = run.options.get("checkpoint_every")
+    is_past_schedule = run.last_step > (every if is_count(every) else 50)
+    had_a_best = any(0 < step < run.last_step and "val/score" in metrics for step, metrics in run.history)
+    ended_in_order = run.status is not None and run.status.state in ("finished", "interrupted")
+    return is_past_schedule or had_a_best or ended_in_order
 
 
 def _has_locks(folder: Path) -> bool:

@@ -14,9 +14,10 @@ from typing import Any
 from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import TensorBoardLogger, WandbLogger
 
-from lit_rlhf.errors import UsageError, first_line
+from lit_rlhf.errors import UsageError, first_line, warn
 from lit_rlhf.history.files import write_whole
 from lit_rlhf.history.secrets import masked
+from lit_rlhf.run.uploads import finish, tables_in_background
 
 UNSET = "."  # WandbLogger's default save_dir
 WANDB_ID_FILE = "wandb/run_id"
@@ -53,6 +54,21 @@ def _place_tensorboard(logger: TensorBoardLogger, folder: Path) -> None:
         logger._version = folder.name
 
 
+def _start_wandb(logger: WandbLogger) -> Any:
+    """An outage must not cost a requeued job its place. Once it has started, wandb retries by itself."""
+    import wandb
+
+    try:
+        return logger.experiment
+    except wandb.errors.CommError as error:
+        if "timed out" not in str(error).lower():  # it retries an outage until then, and a refusal not at all
+            raise
+        warn("Weights & Biases cannot be reached, so this run logs offline. Upload it later with `wandb sync`.")
+    wandb.teardown()  # the failed start still holds the run's id
+    logger._wandb_init["mode"] = "offline"
+    return logger.experiment
+
+
 @contextmanager
 def _wandb_run(logger: WandbLogger, folder: Path) -> Iterator[None]:
     import wandb
@@ -73,7 +89,7 @@ def _wandb_run(logger: WandbLogger, folder: Path) -> Iterator[None]:
     command = sys.argv
     try:
         sys.argv = [masked(word) for word in command]  # wandb uploads it
-        run = logger.experiment
+        run = _start_wandb(logger)
     except wandb.Error as error:
         raise UsageError(
             f"Weights & Biases did not start: {masked(first_line(error))} Run `wandb login`, or set WANDB_MODE=offline."
@@ -84,8 +100,9 @@ def _wandb_run(logger: WandbLogger, folder: Path) -> Iterator[None]:
     try:
         id_file.parent.mkdir(exist_ok=True)
         write_whole(id_file, run.id.encode())
-        yield
+        with tables_in_background(logger):
+            yield
         exit_code = 0
     finally:
-        run.finish(exit_code)  # or the process's next run would be logged as part of this one
+        finish(run, exit_code)  # or the process's next run would be logged as part of this one
         logger._experiment = None

@@ -7,7 +7,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import TensorBoardLogger, WandbLogger
 from rich.text import Text
 
-from lit_rlhf.conditions.metric_names import SCORE, VALIDATION
+from lit_rlhf.conditions.metric_names import ACCURACY, LOSS, SCORE, VALIDATION, VALIDATION_LOSS
 from lit_rlhf.history.responses import prompt_text
 from lit_rlhf.history.run import Run
 from lit_rlhf.report.diagnosis import diagnose
@@ -17,6 +17,7 @@ from lit_rlhf.rollout import Rollout
 from lit_rlhf.run.progress import TONES
 
 Messages = Iterator[tuple[str, Text]]  # each with its label
+_SUMMED_UP = {"score": SCORE, "validation": VALIDATION, "loss": LOSS, "val loss": VALIDATION_LOSS, "accuracy": ACCURACY}
 
 
 def places(trainer: Trainer) -> Messages:
@@ -31,9 +32,10 @@ def places(trainer: Trainer) -> Messages:
 
 
 def typical_response(rollout: Rollout, room: int) -> Text:
-    """The one with the middle score, in about four lines of `room` characters."""
-    row = int(rollout.scores.argsort()[(len(rollout) - 1) // 2])
-    sample, score = rollout.samples[row], number(float(rollout.scores[row]))
+    """The example with the middle score, in about four lines of `room` characters."""
+    rows = list(rollout.examples)
+    row = rows[int(rollout.scores[rows].argsort()[(len(rows) - 1) // 2])]
+    sample, score = rollout.examples[row], number(float(rollout.scores[row]))
     prompt, response = (
         shortened(visible(text).replace("\n", "⏎").replace("\t", " ").strip(), lines * room)
         for text, lines in ((prompt_text(sample.prompt.content), 1), (sample.response, 3))
@@ -52,13 +54,14 @@ def summary(run: Run) -> Messages:
     for at, advice in enumerate(diagnosis.verdict.advice if diagnosis.verdict.tone == "bad" else ()):
         pieces = ((piece, "bold" if place % 2 else "") for place, piece in enumerate(advice.split("`")))
         yield "" if at else "to change", Text.assemble(*pieces)
-    for label, metric in (("score", SCORE), ("validation", VALIDATION)):
+    for label, metric in _SUMMED_UP.items():
         if len(diagnosis.kept.values(metric)) > 1:
             change = diagnosis.kept.change(metric)
             yield label, Text.assemble(f"{number(change.start)} before, ", (number(change.end), "bold"), " after")
     yield "callbacks", Text(visible("; ".join(deeds(run.events))) or "did nothing")
-    if run.stop and run.stop.restored_step is not None:
-        yield "", Text(f"The policy is that of iteration {run.stop.restored_step}.")
+    restored = [event.restored_step for event in run.events if event.step >= run.last_step]
+    if steps := [step for step in restored if step is not None]:
+        yield "", Text(f"The policy is that of iteration {steps[-1]}.")
 
 
 def results(folder: Path, *names: str) -> Messages:

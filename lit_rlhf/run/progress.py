@@ -11,7 +11,7 @@ from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
 
-from lit_rlhf.conditions.metric_names import SCORE
+from lit_rlhf.conditions.metric_names import LOSS, SCORE
 from lit_rlhf.parallel.stopwatch import Stopwatch
 from lit_rlhf.report.findings import Finding
 from lit_rlhf.report.words import duration, number
@@ -24,9 +24,13 @@ _BLOCKS = "▁▂▃▄▅▆▇█"
 # In the order in which a narrow terminal keeps them.
 _FIGURES = {
     SCORE: "score {}",
+    LOSS: "loss {}",
     "kl/ref": "KL {}",
+    "train/accuracy": "accuracy {}",
     "time/tokens_per_second": "{} tokens/s",
     "val/score": "validation {}",
+    "val/loss": "validation loss {}",
+    "val/accuracy": "validation accuracy {}",
     "actor/entropy": "entropy {}",
     "response/distinct_2": "distinct-2 {}",
     "response/length": "length {}",
@@ -61,16 +65,16 @@ class Progress:
 
     def update(self, fresh: Mapping[str, float]) -> None:
         self.metrics = {**self.metrics, **fresh}
-        if math.isfinite(fresh.get(SCORE, math.nan)):
-            self._scores.append(fresh[SCORE])
+        if math.isfinite(value := fresh.get(SCORE, fresh.get(LOSS, math.nan))):
+            self._scores.append(value)
             self._trend = sparkline(self._scores)
 
     def line(self, validated: bool) -> str:
         """For a log."""
-        shown = [name for name in _FIGURES if name in self.metrics and name != "val/score"]
+        shown = [name for name in _FIGURES if name in self.metrics and not name.startswith("val/")]
         pieces = [f"iteration {self._count}", *(self._figure(name) for name in shown)]
         pieces += [duration(self.metrics["time/iteration"])] if "time/iteration" in self.metrics else []
-        pieces += [self._figure("val/score")] if validated else []
+        pieces += [self._figure(name) for name in _FIGURES if validated and name in self.metrics and name not in shown]
         return "  ".join([*pieces, *self._time_left(), *(f"[{piece.plain}]" for piece in self._health())])
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[RenderableType]:
@@ -101,7 +105,7 @@ class Progress:
     def _pieces(self) -> Iterator[Text]:
         for name in filter(self.metrics.__contains__, _FIGURES):
             before, _, after = _FIGURES[name].partition("{}")
-            trend = f" {self._trend}" if name == SCORE and self._trend else ""
+            trend = f" {self._trend}" if name in (SCORE, LOSS) and self._trend else ""
             yield Text.assemble((before, "dim"), number(self.metrics[name]), (after, "dim"), (trend, "cyan"))
 
     def _time_left(self) -> list[str]:

@@ -15,14 +15,17 @@ from lit_rlhf.history.reading import METRICS_FILE
 from lit_rlhf.logged import FreshMetrics
 from lit_rlhf.parallel import ranks
 from lit_rlhf.parallel.storage import write_on_rank_zero
-from lit_rlhf.rollout import Rollout
+from lit_rlhf.rollout import Rollout, response_rows
 from lit_rlhf.run.folder import RunFolder
 from lit_rlhf.run.salvage import drop_records_after
 from lit_rlhf.run.table import MetricsTable
+from lit_rlhf.tasks import task_of
+
+RESPONSES_IN_A_LOT = 1024
 
 
 class Recorder(Callback):
-    """Rank 0 writes, since it holds every rank's responses. Nothing is written outside `fit`."""
+    """Rank 0 writes, and nothing is written outside `fit`."""
 
     def __init__(self, folder: RunFolder, config: str | None, save_rollouts: bool) -> None:
         self.folder, self.config, self.save_rollouts = folder, config, save_rollouts
@@ -63,9 +66,18 @@ class Recorder(Callback):
         self._write_responses(trainer, "validation", self._validated)
         self._write_metrics(trainer)
 
-    def _lines(self, trainer: Trainer, rollout: Rollout) -> list[bytes]:
-        rows = response_rows(rollout, trainer.global_step) if self.save_rollouts and trainer.is_global_zero else []
-        return [json.dumps(row, default=str).encode() + b"\n" for row in rows]
+    def _lines(self, trainer: Trainer, rollout: Any) -> list[bytes]:
+        """On rank 0, those of all ranks. They travel in lots, as a collective makes several copies of its load."""
+        if not (self.save_rollouts and trainer.state.fn == "fit" and isinstance(rollout, Rollout)):
+            return []
+        held = dict(zip(rollout.batch.own_rows, rollout.own_samples, strict=True))
+        own = [
+            json.dumps(row, default=str).encode() + b"\n" for row in response_rows(rollout, held, trainer.global_step)
+        ]
+        numbered, lines = list(zip(held, own, strict=True)), dict[int, bytes]()
+        for lot in range(lots := math.ceil(len(rollout) / RESPONSES_IN_A_LOT)):
+            lines.update(pair for share in ranks.collect(numbered[lot::lots]) for pair in share)
+        return [lines[row] for row in sorted(lines)]
 
     def _write_metrics(self, trainer: Trainer) -> None:
         metrics = self.fresh.read(trainer.callback_metrics)
@@ -77,7 +89,7 @@ class Recorder(Callback):
             path.parent.mkdir(exist_ok=True)
             write_whole(path, *lines)
 
-        if self.save_rollouts:
+        if self.save_rollouts and task_of(trainer.lightning_module) == "rl":
             self._write(trainer, write)
 
     def _write(self, trainer: Trainer, write: Callable[[MetricsTable], None]) -> None:
@@ -108,17 +120,3 @@ class Recorder(Callback):
 def _step_of(file: Path) -> float:
     number = file.stem.removeprefix("step_")
     return int(number) if number.isdecimal() else -math.inf
-
-
-def response_rows(rollout: Rollout, step: int) -> list[dict[str, Any]]:
-    columns = {name: values.tolist() for name, values in {"score": rollout.scores, **rollout.parts}.items()}
-    return [
-        {
-            "step": step,
-            "prompt": sample.prompt.content,
-            "response": sample.response,
-            "truncated": sample.truncated,
-        }
-        | {name: values[row] if math.isfinite(values[row]) else None for name, values in columns.items()}
-        for row, sample in enumerate(rollout.samples)
-    ]

@@ -4,6 +4,7 @@ import logging
 import math
 import os
 import shlex
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,21 +12,25 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
 from lit_rlhf.errors import EngineError, UsageError, require_positive
+from lit_rlhf.events import Baseline
 from lit_rlhf.lightning_internals import forget_fetched_batch, validation_follows
 from lit_rlhf.parallel import ranks
+from lit_rlhf.parallel.checkpoints import FolderCheckpoints, InBackground
 from lit_rlhf.parallel.fsdp import total_norm
 from lit_rlhf.parallel.storage import write_on_rank_zero
-from lit_rlhf.run.folder import RunFolder
+from lit_rlhf.run.folder import RESULT_FOLDERS, RunFolder
 from lit_rlhf.run.randomness import random_state, set_random_state
+from lit_rlhf.run.reporter import harmless
 from lit_rlhf.run.signals import StopSignals
 
 log = logging.getLogger("lit_rlhf")
 
 
 class Checkpoints(Checkpoint):
-    """Saves on schedule, at a new best `val/score`, and on a signal.
+    """Saves on schedule, at a new best `val/score` or `val/loss`, and on a signal.
 
     It waits for an iteration's validation, if it has one, so that a resume repeats and skips nothing.
+    If the run goes on, it does so while the checkpoint is written.
     """
 
     def __init__(self, folder: RunFolder, every: int, keep: int) -> None:
@@ -34,8 +39,10 @@ class Checkpoints(Checkpoint):
         self.signals = StopSignals()
         self.best_step, self.best_score = 0, -math.inf
         self._saved_step = self._rolled_back_at = 0
+        self._can_save = False
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._can_save = False
         if stage == "fit" and trainer.num_nodes > 1:
             self.folder.require_shared()
 
@@ -44,13 +51,14 @@ class Checkpoints(Checkpoint):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.signals.listen(trainer)
+        self._can_save = True
         # All ranks go by what rank 0 sees, as a network file system may show each something else.
         held = ranks.on_rank_zero(self.folder.checkpoints)
         if self.folder.checkpoint_path(self.best_step) not in held:  # a branch from another run
             self.best_step, self.best_score = 0, -math.inf
         if self.folder.checkpoint_path(trainer.global_step) in held:
             self._saved_step = trainer.global_step
-            self._tidy(trainer)
+            write_on_rank_zero(self._tidying(trainer), self.folder.path)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
@@ -61,7 +69,7 @@ class Checkpoints(Checkpoint):
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.state.fn != "fit":
             return
-        score = ranks.on_rank_zero(lambda: float(trainer.callback_metrics.get("val/score", math.nan)))
+        score = ranks.on_rank_zero(lambda: _validation_score(trainer))
         # After a rollback, the weights are no longer those that were scored.
         if trainer.global_step > self._rolled_back_at and score > self.best_score:
             self.best_step, self.best_score = trainer.global_step, score
@@ -72,15 +80,28 @@ class Checkpoints(Checkpoint):
         if self.best_step > step:  # a hacked policy has the top score
             self.best_step, self.best_score = 0, -math.inf
 
+    def on_new_baseline(self, baseline: Baseline) -> None:
+        if baseline != "training":  # the old best stays until a validation replaces it
+            self.best_score = -math.inf
+
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._save(trainer)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        # Every rank raises it, and between iterations, so all can take part in a save.
-        if isinstance(exception, EngineError) and trainer.state.fn == "fit" and trainer.global_step:
+        """Saves the last whole iteration, unless an update has changed the weights since."""
+        is_everywhere = trainer.world_size == 1 or isinstance(exception, EngineError) or ranks.is_shared(exception)
+        is_whole = self._can_save and not getattr(pl_module, "is_mid_update", not isinstance(exception, EngineError))
+        if not (isinstance(exception, Exception) and is_everywhere and is_whole and trainer.global_step):
+            return
+        with harmless("save the last whole iteration"):
             forget_fetched_batch(trainer)
+            if take_back := getattr(getattr(trainer, "datamodule", None), "take_back_batch", None):
+                take_back(trainer.global_step)
             self._save(trainer)
-            exception.args = (f"{exception} {self._way_on(trainer.global_step)}",)
+            if isinstance(exception, UsageError):
+                exception.args = (f"{exception} {self._way_on(trainer.global_step)}",)
+            elif trainer.is_global_zero:
+                log.warning(self._way_on(trainer.global_step))
 
     def state_dict(self) -> dict[str, Any]:
         """Every rank must call it, as Lightning does."""
@@ -95,8 +116,12 @@ class Checkpoints(Checkpoint):
 
     def _between_iterations(self, trainer: Trainer) -> None:
         step, received = trainer.global_step, self.signals.agreed()
-        if step % self.every == 0 or step == self.best_step or trainer.should_stop or received:
+        if trainer.should_stop or received:
             self._save(trainer)
+        elif step % self.every == 0 or step == self.best_step:
+            self._save(trainer, in_background=True)
+        else:
+            self._finish_saving(trainer, wait=False)
         if received and not trainer.should_stop:
             if trainer.is_global_zero:
                 log.warning("Stopped by %s. %s", received.name, self._way_on(step) if step else "Nothing was trained.")
@@ -108,29 +133,44 @@ class Checkpoints(Checkpoint):
         place = "" if self.folder.is_named else f"--trainer.default_root_dir {shlex.quote(str(self.folder.path))} "
         return f"Iteration {step} is saved; go on with {place}--ckpt_path last."
 
-    def _save(self, trainer: Trainer) -> None:
-        if trainer.global_step == self._saved_step:
+    def _save(self, trainer: Trainer, in_background: bool = False) -> None:
+        is_new = trainer.global_step != self._saved_step
+        self._finish_saving(trainer, wait=is_new or not in_background)
+        if not is_new:
             return
+        self._can_save = False  # a save that fails is not tried again
         _require_finite(trainer)
-        trainer.save_checkpoint(self.folder.checkpoint_path(trainer.global_step), weights_only=False)
-        self._saved_step = trainer.global_step
-        self._tidy(trainer)
+        path, tidy = self.folder.checkpoint_path(trainer.global_step), self._tidying(trainer)
+        if in_background and isinstance(trainer.strategy, FolderCheckpoints):
+            trainer.save_checkpoint(path, weights_only=False, storage_options=InBackground(then=tidy))
+        else:
+            trainer.save_checkpoint(path, weights_only=False)
+            write_on_rank_zero(tidy, self.folder.path)
+        self._saved_step, self._can_save = trainer.global_step, True
 
-    def _tidy(self, trainer: Trainer) -> None:
-        """Only now that the new one is whole."""
+    def _finish_saving(self, trainer: Trainer, wait: bool) -> None:
+        if isinstance(trainer.strategy, FolderCheckpoints):
+            could_save, self._can_save = self._can_save, False
+            trainer.strategy.finish_saving(wait)
+            self._can_save = could_save
+
+    def _tidying(self, trainer: Trainer) -> Callable[[], None]:
+        """What rank 0 does once this iteration's checkpoint is whole, by when the run may have gone on."""
+        step = trainer.global_step
         best: Path | None = self.folder.checkpoint_path(self.best_step) if self.best_step else None
 
         def tidy() -> None:
+            self.folder.mark_saved(step)
             self.folder.mark_best(best)
             for old in self.folder.outdated_checkpoints(self.keep):
                 if old != best:
                     trainer.strategy.remove_checkpoint(old)
 
-        write_on_rank_zero(tidy, self.folder.path)
+        return tidy
 
 
 class PolicyExport(Callback):
-    """Validates after the last iteration, and writes the live weights to `policy/`."""
+    """Validates after the last iteration, and writes the live weights to `policy/` or `reward_model/`."""
 
     def __init__(self, folder: RunFolder) -> None:
         self.folder = folder
@@ -144,7 +184,12 @@ class PolicyExport(Callback):
 
     def on_fit_end(self, trainer: Trainer, pl_module: Any) -> None:
         _require_finite(trainer)
-        pl_module.save_policy(self.folder.path / "policy")
+        pl_module.save_policy(self.folder.path / RESULT_FOLDERS[getattr(pl_module, "trained_role", "actor")])
+
+
+def _validation_score(trainer: Trainer) -> float:
+    logged = trainer.callback_metrics
+    return float(logged["val/score"]) if "val/score" in logged else -float(logged.get("val/loss", math.nan))
 
 
 def _seed() -> str | None:

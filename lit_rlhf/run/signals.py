@@ -58,7 +58,7 @@ class StopSignals:
         if number == signal.SIGINT == self._received:
             raise KeyboardInterrupt
         if not self._received and ranks.rank() == 0:
-            again = " Press Ctrl-C again to leave at once." if number == signal.SIGINT else ""
+            again = " Press Ctrl-C again to give it up." if number == signal.SIGINT else ""
             with suppress(OSError):  # not `print`, which this handler may have interrupted
                 os.write(2, f"\nFinishing this iteration, to save it.{again}\n".encode())
         self._received = number

@@ -11,8 +11,7 @@ from lightning.pytorch.loggers import TensorBoardLogger, WandbLogger
 from lit_rlhf.history.config import flatten, parse_config
 from lit_rlhf.history.responses import prompt_text
 from lit_rlhf.report.words import number, visible
-from lit_rlhf.rollout import Rollout
-from lit_rlhf.run.recorder import response_rows
+from lit_rlhf.rollout import Rollout, response_rows
 from lit_rlhf.run.reporter import harmless
 
 TABLE_EVERY = 10  # iterations
@@ -55,13 +54,13 @@ class Tracking(Callback):
                 logger.log_metrics(scores, step=trainer.global_step)
 
     def on_train_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Rollout, batch_idx: int
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         step = trainer.global_step
         is_due = step == 1 or step % TABLE_EVERY == 0 or trainer.should_stop
-        if is_due and trainer.loggers and trainer.is_global_zero:
+        if is_due and trainer.loggers and trainer.is_global_zero and isinstance(batch, Rollout):
             with harmless("log a table of responses"):
-                _log_table(trainer, response_rows(batch, step))
+                _log_table(trainer, response_rows(batch, batch.examples, step))
 
 
 def _forget_from(logger: TensorBoardLogger, step: int) -> None:

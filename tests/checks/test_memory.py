@@ -2,6 +2,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch.distributed._tools.mem_tracker import MemTracker
 from transformers import AutoConfig
 
 from lit_rlhf import RLHFModule, RLHFTrainer, RolloutDataModule
@@ -10,6 +11,14 @@ from lit_rlhf.checks.memory import estimate_memory
 from lit_rlhf.checks.setup import GIB, Machine, Setup
 from lit_rlhf.cli.configured import ConfiguredRun
 from lit_rlhf.engines import TorchEngine, VLLMEngine
+from lit_rlhf.host import ModelSource
+from lit_rlhf.models.actor import Actor
+from lit_rlhf.models.layout import Sequences
+from lit_rlhf.models.pass_memory import PassMemory
+from lit_rlhf.models.sizes import ModelSize
+from lit_rlhf.parallel.grid import Grid
+from tests.cluster.networks import loss_of
+from tests.tiny import build_model
 
 # Qwen2.5-7B, whose model card gives these counts.
 SHAPE = {"hidden_size": 3584, "intermediate_size": 18944, "num_hidden_layers": 28, "vocab_size": 152064}
@@ -30,12 +39,13 @@ def ppo(qwen):
         prompts_per_iteration=256, max_new_tokens=512, engine=VLLMEngine(gpu_memory_utilization=0.5)
     )
     trainer = RLHFTrainer(accelerator="cpu", devices=8, precision="bf16-mixed")
-    return Setup.of(RLHFModule(qwen, gradient_checkpointing=True), data, trainer, Machine(80 * GIB))
+    module = RLHFModule(qwen, gradient_checkpointing=True, micro_batch_tokens=1024, logit_chunk_tokens=128)
+    return Setup.of(module, data, trainer, Machine(80 * GIB))
 
 
 def test_eager_attention_counts_with_the_square_of_a_row(tmp_path, ppo):
-    AutoConfig.for_model("gemma2", num_hidden_layers=2, num_attention_heads=8).save_pretrained(tmp_path)
-    module = RLHFModule(str(tmp_path), "grpo", micro_batch_tokens=2048)
+    AutoConfig.for_model("bloom", n_layer=2, n_head=8).save_pretrained(tmp_path)
+    module = RLHFModule(str(tmp_path), "grpo", micro_batch_tokens=2048, logit_chunk_tokens=128)
     eager = Setup.of(module, RolloutDataModule(prompts_per_iteration=256), RLHFTrainer(accelerator="cpu"))
     fused = replace(eager, policy=replace(eager.policy, eager_heads=0))
 
@@ -124,3 +134,32 @@ def test_a_remedy_is_flags_that_parse_and_fit(qwen, devices, memory):
     flags = remedy(plan()).removeprefix("It would fit with ").partition(", or")[0].split()
 
     assert shortage(plan()) and shortage(plan(*flags)) is None
+
+
+def test_sizes_that_are_not_given_follow_the_gpu(ppo):
+    free = replace(ppo, micro_batch_tokens=None, logit_chunk_tokens=None, gradient_checkpointing=False, responses=8192)
+    setups = [replace(free, machine=Machine(size * GIB), engine=VLLMEngine()) for size in (48, 80, 141, 1000)]
+    sizes = [estimate_memory(setup).sizes for setup in setups]
+
+    assert [each.micro_batch_tokens for each in sizes] == [2048, 8192, 16384, 32768]
+    assert sizes[0].logit_chunk_tokens < sizes[-1].logit_chunk_tokens == 4096
+    assert [shortage(setup) for setup in setups] == [None] * 4
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_pass_in_one_process_takes_what_is_estimated(tmp_path, dtype, checkpointing):
+    shape = {"hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 6, "head_dim": 32}
+    actor, grid = Actor(ModelSource(build_model(tmp_path, "llama", **shape)), 128), Grid(dtype=dtype)
+    if checkpointing:
+        actor.train().checkpoint_activations()
+    actor.place(grid)
+    weights, tracker = sum(weight.nbytes for weight in actor.parameters()), MemTracker()
+    tracker.track_external(actor)
+
+    with tracker:
+        loss_of(actor, Sequences(tuple((row,) * 32 for row in range(16)), ((1,) * 32,) * 16, 32)).backward()
+
+    peak = tracker.get_tracker_snapshot("peak")[grid.device]["Total"] - weights
+    estimate = PassMemory(ModelSize.of_model(actor.lm), grid, checkpointing, True, weights).updating(1024, 128)
+    assert estimate == pytest.approx(peak, rel=0.2)

@@ -10,11 +10,11 @@ from pathlib import Path
 import pytest
 from transformers import PreTrainedModel
 
-from lit_rlhf import RLHFModule
+from lit_rlhf import RLHFModule, SFTModule
+from lit_rlhf.callbacks import EntropyBonus, Leash
 from lit_rlhf.callbacks.seams.snapshots import SnapshotStore
 from lit_rlhf.checks.observer import Observer
 from lit_rlhf.checks.setup import Machine
-from lit_rlhf.checks.watched import training_metric_names
 from lit_rlhf.engines import TorchEngine
 from tests.tiny import ROOT, read_metrics, write_jsonl
 
@@ -43,6 +43,17 @@ def check(command, config, tiny):
 @pytest.fixture
 def no_weights(monkeypatch):
     monkeypatch.setattr(PreTrainedModel, "from_pretrained", lambda *_, **__: pytest.fail("weights were loaded"))
+
+
+@pytest.mark.parametrize(("solution", "is_warned"), [("def f(): return 1", False), ("def f(): return 2", True)])
+def test_it_runs_reference_solutions(check, solution, is_warned):
+    rows = [{"prompt": letter, "test": "assert f() == 1", "canonical_solution": solution} for letter in "abcd"]
+    reward = "[{class_path: CodeReward, init_args: {unsafe_no_isolation: true, timeout: 60}}]"
+    files = ["--data.train_files", write_jsonl(Path("code.jsonl"), rows), "--data.val_files=null"]
+    status, out, err = check(*files, "--data.rewards", reward)
+
+    assert status == 0 and f"{1 - is_warned} for the reference solution" in out
+    assert ("4 of 4 reference solutions fail" in " ".join(err.split())) == is_warned
 
 
 def test_it_describes_a_sound_run_and_writes_nothing(check, no_weights):
@@ -97,8 +108,13 @@ def test_it_catches_a_mistake_and_gives_the_fix(check, no_weights, flags, cause,
 
 def test_it_knows_every_training_metric(fit):
     documented = re.findall(r"`(\w+/[a-z_0-9]+)`", (ROOT / "docs/metrics.md").read_text())
-    logged = {*read_metrics(fit(max_steps=1).folder)[0], *documented}
-    unknown = logged - set(training_metric_names(has_critic=True))
+    run, terms = fit(max_steps=1), [*EntropyBonus().logged_metrics(), *Leash("step > 0").logged_metrics()]
+    policy = run.module.policy_source.name
+    of_others = [*RLHFModule(policy, teacher=policy).training_metrics, *SFTModule(policy).training_metrics]
+    unknown = {*read_metrics(run.folder)[0], *(set(documented) - set(of_others))} - {
+        *run.module.training_metrics,
+        *terms,
+    }
     assert (
         len(documented) > 40 and [name for name in unknown if not name.startswith(("val/", "reward/share_of_a"))] == []
     )
@@ -160,7 +176,7 @@ def test_a_laptop_can_plan_for_gpus_that_it_lacks(check, monkeypatch):
 
     status, out, _ = check(*gpus, "--device_memory=80")
 
-    assert status == 0 and "each of 16 GPUs" in out and re.search(r"vLLM +32.0 GiB *\n", out)
+    assert status == 0 and "each of 16 GPUs" in out and re.search(r"vLLM +72.0 GiB *\n", out)
 
 
 def test_fit_refuses_a_hopeless_model_before_it_loads(check, no_weights):

@@ -1,4 +1,5 @@
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -169,3 +170,17 @@ def test_a_flag_that_names_another_class_drops_the_configs_arguments(config):
 
     assert type(engine("--data.engine", "TorchEngine")).__name__ == "TorchEngine"
     assert not engine("--data.engine=VLLMEngine", "--data.engine.dtype=float16").sleep
+
+
+def test_a_moved_runs_own_config_resumes_it_from_another_working_folder(command, config, tiny, tmp_path, monkeypatch):
+    shutil.copytree(tiny(), "model")
+    Path("mine.py").write_text("def length(response): return len(response)")
+    command(
+        "fit", "-c", config, "--model.policy=model", "--data.rewards=mine.py:length", "--trainer.default_root_dir=a"
+    )
+    (tmp_path / "elsewhere").mkdir()
+    Path("a").rename("elsewhere/b")
+    monkeypatch.chdir("elsewhere")
+
+    assert command("fit", "-c", "b/config.yaml", "--ckpt_path=last", "--trainer.max_steps=3")[0] == 0
+    assert read_metrics("b")[-1]["step"] == "3" and [path.name for path in Path().iterdir()] == ["b"]

@@ -8,8 +8,10 @@ import yaml
 
 import lit_rlhf.callbacks
 from lit_rlhf.cli.configured import ConfiguredRun
+from lit_rlhf.cli.replay import read_callbacks
+from lit_rlhf.conditions.standard import standard_conditions
 from lit_rlhf.history.reading import read_history
-from tests.tiny import ROOT, read_jsonl
+from tests.tiny import ROOT, read_jsonl, read_metrics
 
 PRESETS = sorted((ROOT / "callbacks").glob("*.yaml"))
 RECOMMENDED = ROOT / "callbacks/recommended.yaml"
@@ -64,8 +66,31 @@ def test_presets_stack_and_a_later_callback_replaces_its_namesake(config):
         "-c", config, "-c", RECOMMENDED, "-c", "tuned.yaml", "--trainer.callbacks+=DualClip"
     )
 
-    assert " ".join(c.name for c in callbacks) == "GradientGuard StepBrake LRBackoff Leash Rollback Too DualClip"
-    assert [condition.limit for condition in callbacks[4].conditions] == [9]
+    names = "GradientGuard StepBrake LRBackoff Leash NoLearning Rollback Too DualClip"
+    assert [callback.name for callback in callbacks] == names.split()
+    assert [condition.limit for condition in callbacks[5].conditions] == [9]
+
+
+def test_autopilot_is_recommended_and_a_steered_rate():
+    presets = (RECOMMENDED, ROOT / "callbacks/autopilot.yaml")
+    recommended, autopilot = (yaml.safe_load(path.read_text())["trainer"]["callbacks+"] for path in presets)
+    assert autopilot == [*recommended, {"class_path": "AdaptiveLR", "init_args": {"tasks": ["rl"]}}]
+
+
+def settings(value):
+    if isinstance(value, list | tuple):
+        return list(map(settings, value))
+    if type(value).__module__.startswith("lit_rlhf"):
+        return type(value), {name: settings(each) for name, each in vars(value).items() if name != "_key"}
+    return value
+
+
+def test_the_report_judges_by_the_conditions_of_recommended():
+    assert settings(read_callbacks([RECOMMENDED])[-1].conditions) == settings(list(standard_conditions().values()))
+
+
+def test_recommended_in_python_is_the_preset():
+    assert settings(lit_rlhf.callbacks.recommended()) == settings(read_callbacks([RECOMMENDED]))
 
 
 def test_the_saved_config_rebuilds_the_callbacks(command, config):
@@ -80,6 +105,16 @@ def test_recommended_saves_a_grpo_run_with_no_reference_and_one_update(command, 
 
     first = [(event["callback"], event["action"]) for event in read_jsonl("run/events.jsonl") if event["step"] == 1]
     assert status == 0 and first == [("LRBackoff", "adjust"), ("Rollback", "rollback")]
+
+
+def test_a_flag_lifts_what_a_resume_would_inherit(command, config):
+    flags = ["-c", config, "--trainer.default_root_dir=run"]
+    flags.append("--trainer.callbacks+={class_path: LRBackoff, init_args: {when: [step > 0]}}")
+    command("fit", *flags)
+    status, _, err = command("fit", *flags, "--ckpt_path=last", "--trainer.max_steps=3", "--lift_remedies=true")
+
+    rates = [float(row["actor/lr"]) for row in read_metrics("run") if row["actor/lr"]]
+    assert status == 0 and rates == pytest.approx([0.01, 0.005, 0.01]) and "keeps" not in err
 
 
 @pytest.mark.parametrize(
@@ -101,11 +136,12 @@ def test_a_bad_preset_gets_one_line(command, config, entry, cause):
         assert status == 2 and err.count("\n") == 1 and len(err) < 300 and cause in err
 
 
-def test_recommended_leaves_the_healthy_run_and_catches_the_hacked_one(replay):
+def test_recommended_leaves_the_healthy_run_and_catches_the_hacked_one(command, replay):
     assert replay(HEALTHY, RECOMMENDED) == []
     ((step, action),) = replay(HACKED, RECOMMENDED)
-    assert action == "rollback"
-    assert min(metrics["response/distinct_2"] for _, metrics in read_history(HACKED)[:step]) > 0.8
+    leashed = json.loads(command("replay", HACKED, "-c", RECOMMENDED)[1].splitlines()[0])
+    assert (leashed["callback"], action) == ("Leash", "rollback") and step <= leashed["step"] + 2
+    assert min(metrics["response/distinct_2"] for _, metrics in read_history(HACKED)[: leashed["step"]]) > 0.8
 
 
 def test_on_verls_healthy_run_only_the_recipes_interfere(replay, shared):

@@ -16,6 +16,7 @@ from torch.distributed.checkpoint.metadata import TensorProperties
 from lit_rlhf import UsageError
 from lit_rlhf.callbacks import Rollback
 from lit_rlhf.conditions import Above
+from lit_rlhf.parallel.background import wait_for_writes
 from lit_rlhf.parallel.storage import read_tensors, save_tensors
 from lit_rlhf.rewards import Reward
 from tests.tiny import Run, read_jsonl, write_jsonl
@@ -38,15 +39,17 @@ def folder(finished, tmp_path):
 class FillsDisk(Callback):
     def on_train_batch_start(self, trainer, *_):
         if trainer.global_step == 1:
+            wait_for_writes()
             resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, resource.getrlimit(resource.RLIMIT_FSIZE)[1]))
 
     def on_exception(self, *_):
         resource.setrlimit(resource.RLIMIT_FSIZE, (resource.getrlimit(resource.RLIMIT_FSIZE)[1],) * 2)
 
 
-def test_a_full_disk_keeps_the_checkpoint_before_and_leaves_no_draft(fit, tmp_path):
+@pytest.mark.parametrize("max_steps", [2, 3], ids=["the last", "in the background"])
+def test_a_full_disk_keeps_the_checkpoint_before_and_leaves_no_draft(fit, tmp_path, max_steps):
     with pytest.raises(UsageError, match=r"Cannot write .*step_000002.*File too large"):
-        fit(folder=tmp_path, checkpoint_every=1, keep_checkpoints=1, callbacks=[FillsDisk()])
+        fit(folder=tmp_path, max_steps=max_steps, checkpoint_every=1, keep_checkpoints=1, callbacks=[FillsDisk()])
     assert names(tmp_path) == ["step_000001"]
 
     assert fit(folder=tmp_path, ckpt_path="last", keep_checkpoints=1).column("step") == [1, 2]

@@ -115,4 +115,5 @@ def test_a_file_system_without_locks_holds_a_run(tmp_path, monkeypatch, number):
 
     monkeypatch.setattr(fcntl, "flock", refuse)
     with pytest.warns(UsageWarning, match="without locks"), RunFolder(tmp_path).claim(None, False):
-        assert list(tmp_path.iterdir()) == []
+        assert list(tmp_path.iterdir()) == [tmp_path / "last_checkpoint.txt"]  # and no lock
+    assert list(tmp_path.iterdir()) == []

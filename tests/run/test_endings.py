@@ -2,11 +2,13 @@
 
 import os
 import signal
+import threading
 import time
 from pathlib import Path
 
 import pytest
 from lightning.pytorch import Callback
+from torch.distributed.checkpoint import FileSystemWriter
 
 from benchmarks.kills import outcome, start, trial, write_config
 from lit_rlhf.parallel import failures
@@ -39,6 +41,42 @@ class Fails(Callback):
         time.sleep(300 * self.peer_is_deaf)
 
 
+class CutsWrite(Callback):
+    """The last rank stalls half way through its file of checkpoint 4. An iteration later, it is killed or raises."""
+
+    def __init__(self, is_killed: bool):
+        self.is_killed = is_killed
+
+    def on_train_start(self, trainer, module):
+        self.is_last = trainer.global_rank == trainer.world_size - 1
+        self.stalled, self.released = threading.Event(), threading.Event()
+        write = FileSystemWriter.write_data
+
+        def stalling_write(writer, plan, planner):
+            resolve, halfway = planner.resolve_data, plan.items[len(plan.items) // 2]
+
+            def stall(item):
+                if item is halfway and self.is_last and "step_000004" in str(writer.path):
+                    self.stalled.set()
+                    assert self.released.wait(300)
+                return resolve(item)
+
+            planner.resolve_data = stall
+            return write(writer, plan, planner)
+
+        FileSystemWriter.write_data = stalling_write
+
+    def on_train_batch_end(self, trainer, *_):
+        if trainer.global_step == 5 and self.is_last:
+            assert self.stalled.wait(300)
+            if self.is_killed:
+                signal.raise_signal(signal.SIGKILL)
+            raise KeyboardInterrupt if trainer.world_size == 1 else MemoryError("out of memory")
+
+    def on_exception(self, *_):
+        self.released.set()
+
+
 def callback(name, **arguments):
     return f"--trainer.callbacks+={ {'class_path': f'{HERE}.{name}', 'init_args': arguments} }"
 
@@ -55,6 +93,25 @@ def config(tmp_path_factory):
 @pytest.mark.parametrize(("ranks", "kills"), [(1, 3), (2, 2)])
 def test_a_killed_run_ends_as_an_unbroken_one(tmp_path, ranks, kills):
     assert trial(tmp_path, ranks, kills, iterations=4)["kills"] == kills
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_write_that_is_killed_leaves_the_one_before_and_any_other_end_finishes_it(tmp_path, ranks):
+    config = write_config(tmp_path, iterations=6)
+    killed, failed, unbroken = (tmp_path / name for name in ("killed", "failed", "unbroken"))
+
+    codes = finish(start(config, killed, ranks, callback("CutsWrite", is_killed=True)), seconds=300)
+    assert codes[-1] == -signal.SIGKILL and None not in codes and 0 not in codes
+    assert [path.name for path in killed.glob("checkpoints/step_*")] == ["step_000002"]
+    assert (killed / f"checkpoints/.step_000004.partial/__{ranks - 1}_0.distcp").stat().st_size > 0
+
+    codes = finish(start(config, failed, ranks, callback("CutsWrite", is_killed=False)), seconds=300)
+    assert None not in codes and 0 not in codes
+    assert [path.name for path in failed.glob("checkpoints/*step_*")] == ["step_000004"]
+
+    for run in (killed, failed, unbroken):
+        assert finish(start(config, run, ranks)) == [0] * ranks, log(run)
+    assert outcome(killed) == outcome(failed) == outcome(unbroken)
 
 
 @pytest.mark.parametrize(("number", "is_resumed"), [(signal.SIGTERM, True), (signal.SIGINT, False)])

@@ -5,9 +5,11 @@ import pytest
 
 from lit_rlhf import UsageError
 from lit_rlhf.callbacks import Warn
+from lit_rlhf.history.status import Status
+from lit_rlhf.parallel.background import wait_for_writes
 from lit_rlhf.run.folder import RunFolder
 from lit_rlhf.run.table import MetricsTable
-from tests.tiny import PROMPTS, read_jsonl, read_metrics
+from tests.tiny import PROMPTS, ROOT, CrashAt, CrashError, read_jsonl, read_metrics
 
 METRICS = """reward/score reward/std kl/ref kl/step kl/engine kl/coef actor/entropy actor/pg_loss actor/clip_fraction
 actor/grad_norm actor/lr critic/loss critic/grad_norm critic/explained_variance reward/flat_groups response/length
@@ -39,6 +41,42 @@ def test_an_earlier_run_is_never_overwritten(fit):
         with pytest.raises(UsageError, match="holds an earlier run"):
             fit(folder=run.folder, ckpt_path=ckpt_path)
     assert contents(run.folder) == before
+
+
+def first_release(folder, state, options="", validated=False):
+    """A run of 3 iterations as the first release stored it, which has lost its checkpoints and its result."""
+    shutil.copytree(ROOT / "tests/data/format_1/run", folder, ignore=shutil.ignore_patterns("checkpoints", "policy"))
+    Status(state).write(folder)
+    (folder / "config.yaml").write_text(options or (folder / "config.yaml").read_text())
+    if validated:
+        (folder / "metrics.csv").write_text("step,reward/score,val/score\n0,,0.1\n1,0.2,\n2,0.3,0.3\n3,0.3,\n")
+    return folder
+
+
+@pytest.mark.parametrize(
+    "sign",
+    [("finished",), ("interrupted",), ("running", "checkpoint_every: 2"), ("crashed", "", True)],
+    ids=["finished", "stopped by a signal", "past its schedule", "past a best score"],
+)
+def test_a_first_releases_run_that_lost_its_checkpoints_is_refused(fit, tmp_path, sign):
+    before = contents(folder := first_release(tmp_path / "run", *sign))
+    with pytest.raises(UsageError, match="wrote checkpoints that are now gone"):
+        fit(folder=folder, ckpt_path="last")
+    assert contents(folder) == before
+
+
+@pytest.mark.parametrize(
+    "options", ["", "checkpoint_every: 3", "checkpoint_every: 1\ntrainer: {enable_checkpointing: false}"]
+)
+def test_one_that_never_wrote_any_starts_afresh(fit, tmp_path, options):
+    assert fit(folder=first_release(tmp_path / "run", "running", options), ckpt_path="last").column("step") == [1, 2]
+
+
+def test_todays_run_is_judged_by_its_mark_alone(fit, tmp_path):
+    with pytest.raises(CrashError):
+        fit(folder=tmp_path, callbacks=[CrashAt(3)], max_steps=9, config="checkpoint_every: 1")
+    Status("interrupted").write(tmp_path)  # as by a second Ctrl-C
+    assert fit(folder=tmp_path, ckpt_path="last", max_steps=1).column("step") == [1]
 
 
 def test_two_runs_cannot_share_a_folder(fit, tmp_path):
@@ -81,6 +119,7 @@ def test_a_kill_inside_any_write_leaves_whole_files_and_the_resume_makes_them_ex
 
     def copy_and_rename(draft, target):
         if target.suffix in (".csv", ".jsonl"):
+            wait_for_writes()  # a copy, unlike a kill, takes time
             killed.append(shutil.copytree(folder, tmp_path / f"killed{len(killed)}"))
         return rename(draft, target)
 

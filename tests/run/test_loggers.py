@@ -4,17 +4,23 @@ import html
 import json
 import re
 import sys
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
 import yaml
 from lightning.fabric.loggers import tensorboard as lightnings_tensorboard
+from lightning.pytorch import Callback
 from lightning.pytorch.loggers import TensorBoardLogger
 
 from lit_rlhf.cli import main
+from lit_rlhf.run import uploads
 from tests.tiny import PROMPTS, ROOT, CrashError, read_jsonl, read_metrics, write_jsonl
 
 PROMPT = "a <b>c</b> | *d* ![e](f)"
+RUN_ID = "a1b2c3d4"
 WARN = {"class_path": "Warn", "init_args": {"when": ["actor/entropy > 0"]}}
 CRASH = ["--trainer.callbacks+=tests.tiny.CrashAt", "--trainer.callbacks.step=4"]
 
@@ -188,3 +194,100 @@ def test_a_logger_that_cannot_start_gets_one_line(project, tmp_path, monkeypatch
         assert main(["fit", "-c", str(project / "tiny.yaml"), "--trainer.logger", logger]) == 2
         assert fix in (err := capsys.readouterr().err) and err.count("\n") == 1
     assert not list(Path().glob("runs/*"))
+
+
+class Down(BaseHTTPRequestHandler):
+    def do_POST(self):
+        self.send_error(503)
+
+    def log_message(self, *_):
+        pass
+
+
+@contextmanager
+def online(handler, monkeypatch):
+    """Points wandb at a stand-in for its server."""
+    import wandb
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        settings = {"MODE": "online", "BASE_URL": f"http://127.0.0.1:{server.server_port}", "API_KEY": "a" * 40}
+        for name, value in settings.items():
+            monkeypatch.setenv(f"WANDB_{name}", value)
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        wandb.teardown()  # or it keeps the settings that it began with
+        try:
+            yield
+        finally:
+            wandb.teardown()
+            server.shutdown()
+
+
+def test_an_outage_of_wandb_costs_no_iteration(project, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("WANDB_INIT_TIMEOUT", "5")
+    with online(Down, monkeypatch):
+        status = main(
+            ["fit", "-c", "tiny.yaml", "--trainer.logger=WandbLogger", f"--trainer.default_root_dir={tmp_path}"]
+        )
+
+    assert status == 0 and read_metrics(tmp_path)[-1]["step"] == "4" and list(tmp_path.glob("wandb/offline-run-*"))
+    assert "cannot be reached" in capsys.readouterr().err
+
+
+class GoesDown(Down):
+    """Answers as much as a run needs to start, until the outage. From then on it leaves each request waiting."""
+
+    began, ended = threading.Event(), threading.Event()
+
+    def do_POST(self):
+        request = self.rfile.read(int(self.headers["Content-Length"]))
+        if self.began.is_set():
+            self.ended.wait(600)
+            return
+        if b"mutation" in request and b"upsertBucket" not in request:  # such as an upload, which it then retries
+            self.send_error(503)
+            return
+        bucket = {"id": "1", "name": RUN_ID, "project": {"name": "lit-rlhf", "entity": {"name": "me"}}}
+        data = {"upsertBucket": {"bucket": bucket}} if b"upsertBucket" in request else {"project": None}
+        answer = json.dumps({"data": data | {"viewer": {"id": "1", "entity": "me"}}}).encode()
+        self.send_response(200)
+        self.send_header("Content-Length", str(len(answer)))
+        self.end_headers()
+        self.wfile.write(answer)
+
+
+class Outage(Callback):
+    def on_train_batch_start(self, trainer, *_):
+        if trainer.global_step == 1:
+            GoesDown.began.set()
+
+
+def test_an_outage_in_mid_run_holds_up_neither_an_iteration_nor_the_end(project, tmp_path, monkeypatch, capsys):
+    """Each iteration has an event, with a table and an alert. A table is what makes wandb wait for the server."""
+    import wandb
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    table_threads, log = [], wandb.Run.log
+
+    def note_tables(run, data, **options):
+        if any(isinstance(value, wandb.Table) for value in data.values()):
+            table_threads.append(threading.current_thread())
+        log(run, data, **options)
+
+    monkeypatch.setattr(wandb.Run, "log", note_tables)
+    monkeypatch.setenv("WANDB_RUN_ID", RUN_ID)
+    monkeypatch.setattr(uploads, "FINISH_SECONDS", 2)
+    flags = ["--trainer.logger=WandbLogger", f"--trainer.default_root_dir={tmp_path}"]
+    with online(GoesDown, monkeypatch):
+        try:
+            status = main(["fit", "-c", "tiny.yaml", *flags, f"--trainer.callbacks+={__name__}.Outage"])
+            assert wandb.run is None  # or the process's next run would join this one
+        finally:
+            GoesDown.ended.set()
+
+    assert status == 0 and [row["step"] for row in read_metrics(tmp_path)] == ["0", "1", "2", "3", "4"]
+    assert table_threads and threading.main_thread() not in table_threads
+    (file,) = tmp_path.glob("wandb/run-*/*.wandb")
+    assert f"did not finish in 2 s. Upload the rest later with `wandb sync {file.parent}`" in capsys.readouterr().err
+    rows = [as_dict(Record.FromString(entry).history.item) for entry in log_entries(file.read_bytes())]
+    assert [row["trainer/global_step"] for row in rows if "reward/score" in row] == [1, 2, 3, 4]

@@ -1,0 +1,59 @@
+"""A run on demonstrations or pairs in words: what the model will read, and what it will be trained on."""
+
+from collections.abc import Iterator
+from itertools import groupby
+
+from lightning.pytorch import Trainer
+
+from lit_rlhf.checks.memory import estimate_memory
+from lit_rlhf.checks.overview import configured_iterations, histogram, many, shortened, spread_over
+from lit_rlhf.checks.setup import Setup
+from lit_rlhf.data.datamodules import SupervisedDataModule
+from lit_rlhf.modules.supervised import SupervisedModule
+
+MEASURED_ROWS = 2000
+HIGH_LR = {"sft": 1e-3, "reward": 1e-3, "dpo": 1e-4}  # for whole weights
+
+
+def first_row(data: SupervisedDataModule) -> list[str]:
+    row, is_scored = data.train_batches.prompts[0], data.encoder.task == "reward"
+    sequences = data.encoder(row)
+    titles = ["chosen:", "rejected:"] if data.layouts.of_pairs else ["and:" * bool(at) for at in range(len(sequences))]
+    marks = "It is scored at the last token shown." if is_scored else "It is trained on what is ⟦in brackets⟧."
+    lines = [f"{row.origin}, as the model reads it. {marks}"]
+    for title, (ids, is_trained) in zip(titles, sequences, strict=True):
+        runs = groupby(
+            zip(ids[: -1 if is_scored else None].tolist(), is_trained, strict=False), key=lambda pair: pair[1]
+        )
+        pieces = ((trained, data.tokenizer.decode([token for token, _ in run])) for trained, run in runs)
+        text = shortened("".join(f"⟦{piece}⟧" if trained else piece for trained, piece in pieces))
+        lines += [*filter(None, [title]), *(f"| {line}" for line in text.split("\n"))]
+    return lines
+
+
+def row_lengths(data: SupervisedDataModule) -> list[str]:
+    rows = data.train_batches.prompts
+    lengths = [max(len(ids) for ids, _ in data.encoder(row)) for row in spread_over(rows, MEASURED_ROWS)]
+    return histogram(lengths, len(rows), len(data.val_batches.prompts))
+
+
+def batch_arithmetic(data: SupervisedDataModule, trainer: Trainer, setup: Setup) -> list[str]:
+    iterations, sizes = configured_iterations(data, trainer), estimate_memory(setup).sizes
+    return [
+        f"An iteration is one update on {many(data.batch_size, 'row')}, shared by {many(setup.ranks, 'rank')}, "
+        f"in passes of up to {sizes.micro_batch_tokens:,} tokens a rank.",
+        f"An epoch is {many(len(data.train_batches), 'iteration')}.",
+        f"The run has {many(iterations, 'iteration') if iterations < float('inf') else 'no set length'}.",
+    ]
+
+
+def misleading_settings(module: SupervisedModule, data: SupervisedDataModule, trainer: Trainer) -> Iterator[str]:
+    rate, warmup = module.peak_lrs[module.trained_role], module.schedule.warmup_iterations
+    if rate >= HIGH_LR[module.task] and not module.lora:
+        yield f"lr is {rate:g}, which usually wrecks a pretrained model. Try {module.usual_lr:g}."
+    if warmup >= (iterations := configured_iterations(data, trainer)):
+        yield f"lr_warmup_iterations is {warmup}, and the run has {iterations:g}. Shorten the warm-up."
+    if not data.val_batches:
+        yield "Without data.val_files, nothing shows whether the model overfits."
+    if data.tokenizer.chat_template and isinstance(data.train_batches.prompts[0].content, str):
+        yield "The model has a chat template, but the rows go in as plain text. If it was tuned so, set data.chat."

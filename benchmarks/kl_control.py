@@ -41,7 +41,7 @@ if __name__ == "__main__":
     logging.disable(logging.WARNING)
     torch.set_num_threads(1)
     # verl's rule moves by the batch size, so it is given the speed of a batch four times as large.
-    for iterations, rule in ((400, {"rule": "damped"}), (1500, {"rule": "verl", "responses": 256})):
+    for iterations, rule in ((200, {"rule": "damped"}), (1500, {"rule": "verl", "responses": 256})):
         for factor in (0.01, 100):
             with tempfile.TemporaryDirectory() as scratch:
                 settled = settling_time(kl_curve(Path(scratch), RIGHT_COEF * factor, iterations, **rule))

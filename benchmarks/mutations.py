@@ -29,7 +29,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 MATHS = [
     *(f"algorithms.{name}" for name in ("advantages", "kl", "losses", "masked", "objective", "presets")),
-    *("training.experience", "training.metrics", "models.head", "sampling.shaping"),
+    *("training.advantages", "training.moments", "training.metrics", "models.head", "sampling.shaping"),
 ]
 # A module's tests are those in its package's folder under tests/, and these.
 MORE_TESTS = {

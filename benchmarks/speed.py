@@ -21,12 +21,12 @@ from lit_rlhf.models.layout import Sequences
 from lit_rlhf.models.loading import load_skeleton
 
 
-def time_trl(config: dict[str, Any], micro_batch: int, arguments: argparse.Namespace) -> Timing:
-    place = install_trl(TRL_VERSIONS[config["model"]["algorithm"]])
+def time_trl(config: dict[str, Any], micro_batch: int, arguments: argparse.Namespace, place: Path | None) -> Timing:
+    """`place` holds TRL, unless the environment does."""
     with tempfile.TemporaryDirectory() as name:
         settings = {name: getattr(arguments, name) for name in ("iterations", "device", "precision")}
         Path(name, "job.json").write_text(json.dumps(config | settings | {"micro_batch": micro_batch}))
-        peak = run([sys.executable, "-m", "benchmarks.trl_side", name], PYTHONPATH=str(place))
+        peak = run([sys.executable, "-m", "benchmarks.trl_side", name], **{"PYTHONPATH": str(place)} if place else {})
         result = json.loads(Path(name, "result.json").read_text())
     return Timing(result["ends"], result["tokens"], result["gpu_bytes"] or peak)
 
@@ -76,7 +76,7 @@ def compare(workload: str, arguments: argparse.Namespace) -> None:
     ours, peers = time_ours(workload, config, arguments), []
     print(f"  {'lit-rlhf':<36}{ours}", flush=True)
     for micro_batch in arguments.trl_micro_batches:
-        peers.append(time_trl(config, micro_batch, arguments))
+        peers.append(time_trl(config, micro_batch, arguments, install_trl(TRL_VERSIONS[workload])))
         print(f"  {f'TRL {TRL_VERSIONS[workload]}, micro-batches of {micro_batch}':<36}{peers[-1]}", flush=True)
     if peers:
         speed = min(peer.seconds for peer in peers) / ours.seconds

@@ -1,4 +1,4 @@
-"""Gives TRL the work of one of our configs. `benchmarks.speed` runs this, with TRL on the path."""
+"""Gives TRL the work of one of our configs. Other benchmarks run this, with TRL on the path."""
 
 import json
 import sys
@@ -13,6 +13,15 @@ from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, TrainerCallback
 
 from benchmarks.rewards import digits
+
+FASTEST = {
+    "gradient_checkpointing": False,
+    "optim": "adamw_torch_fused",
+    "logging_steps": 1,
+    "save_strategy": "no",
+    "report_to": "none",
+    "disable_tqdm": True,
+}
 
 
 class Clock(TrainerCallback):
@@ -66,8 +75,27 @@ def ppo(job: dict[str, Any], questions: list[str], options: dict[str, Any]) -> A
     return PPOTrainer(config, tokenizer, policy, reference, scorer, prompts, critic, eval_dataset=prompts)
 
 
-def main(folder: Path) -> None:
-    job, clock = json.loads((folder / "job.json").read_text()), Clock()
+def supervised(job: dict[str, Any], folder: Path) -> None:
+    """Packing needs flash attention, and so a GPU. Micro-batches of one row have no padding either."""
+    name, clock = job["task"].upper(), Clock()
+    config = getattr(trl, f"{name}Config")(
+        str(folder),
+        per_device_train_batch_size=job["micro_batch"],
+        gradient_accumulation_steps=job["batch_size"] // job["micro_batch"],
+        num_train_epochs=1,
+        train_sampling_strategy="sequential",
+        model_init_kwargs={"dtype": "float32"},
+        use_cpu=True,
+        bf16=False,
+        **FASTEST,
+    )
+    rows = Dataset.from_list([json.loads(line) for line in Path(job["rows"]).read_text().splitlines()])
+    getattr(trl, f"{name}Trainer")(job["model"], args=config, train_dataset=rows, callbacks=[clock]).train()
+    (folder / "result.json").write_text(json.dumps({"ends": clock.ends}))
+
+
+def on_policy(job: dict[str, Any], folder: Path) -> None:
+    clock = Clock()
     data = job["data"]
     with Path(data["train_files"]).open() as file:
         questions = [
@@ -79,14 +107,9 @@ def main(folder: Path) -> None:
         "learning_rate": job["model"]["actor_lr"],
         "per_device_train_batch_size": job["micro_batch"],
         "gradient_accumulation_steps": responses // job["micro_batch"],
-        "gradient_checkpointing": False,
-        "optim": "adamw_torch_fused",
         "use_cpu": job["device"] == "cpu",
         "bf16": job["precision"] == "bf16-mixed",
-        "logging_steps": 1,
-        "save_strategy": "no",
-        "report_to": "none",
-        "disable_tqdm": True,
+        **FASTEST,
     }
     trainer = {"grpo": grpo, "ppo": ppo}[job["model"]["algorithm"]](job, questions, options)
     trainer.add_callback(clock)
@@ -98,4 +121,5 @@ def main(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    given = json.loads(Path(sys.argv[1], "job.json").read_text())
+    (supervised if "task" in given else on_policy)(given, Path(sys.argv[1]))

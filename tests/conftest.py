@@ -6,6 +6,7 @@ import torch
 import transformers
 
 from lit_rlhf.errors import UsageWarning
+from lit_rlhf.parallel.grid import ONE_PROCESS, activate
 from tests.parallel.launch import share_cores_calmly
 from tests.tiny import ROOT, Run, build_model
 
@@ -19,6 +20,12 @@ transformers.logging.disable_progress_bar()
 def tiny(tmp_path_factory):
     """tiny("llama") is the folder of a tiny Llama."""
     return functools.cache(lambda name="gpt2": build_model(tmp_path_factory.mktemp(name), name))
+
+
+@pytest.fixture(autouse=True)
+def plain_grid():
+    """A run leaves its precision behind, for the reward models of its process."""
+    activate(ONE_PROCESS)
 
 
 @pytest.fixture

@@ -119,13 +119,13 @@ def test_the_engine_gets_the_ids_that_are_scored_with_one_bos_and_within_the_lim
 
 
 class Uneven(RolloutDataModule):
-    """One long response and three short ones, which two ranks share as 1 and 3 micro-batches."""
+    """Three responses that each need a micro-batch. The second of two ranks gets only the first."""
 
     def on_before_batch_transfer(self, batch, dataloader_idx):
-        pairs = [((3,) * 12, (4,) * 6), *(((5, token), (token, 6, 7, 8)) for token in (9, 10, 11))]
+        pairs = [((token,) * 12, (token, 4, 6, 7, 8, 5)[:length]) for token, length in ((9, 5), (10, 6), (11, 4))]
         samples = [Sample(Prompt("p", ids=prompt), "r", response) for prompt, response in pairs]
         logprobs = [[-3.0] * len(response) for _, response in pairs]
-        return Rollout.collate(samples, logprobs, list(map(Scores, [self.first_score, 0, 0.25, 1])), 4)
+        return Rollout.collate(samples, logprobs, list(map(Scores, [self.first_score, 0, 0.25])), 3)
 
 
 def uneven_gradients(folder, policy, first_score, **trainer):
@@ -204,14 +204,14 @@ def two(tmp_path_factory, one_layer):
     return on_ranks(on_each_rank, tmp_path_factory.mktemp("pitfall_ranks"), one_layer)
 
 
-@pytest.mark.parametrize(("case", "with_work"), [("uneven", [1, 3]), ("masked", [0, 3])])
+@pytest.mark.parametrize(("case", "with_work"), [("uneven", [2, 1]), ("masked", [2, 0])])
 def test_ranks_with_unequal_work_finish_with_one_processs_gradient(two, one_layer, tmp_path, case, with_work):
     expected, _ = uneven_gradients(tmp_path, one_layer, FIRST_SCORES[case])
 
     assert all(max(grad.abs().max() for grad in update.values()) > 1e-3 for update in expected)
     for result, count in zip(two, with_work, strict=True):
         updates, passes = result[case]
-        assert (len(passes), sum(loss != 0 for loss in passes)) == (3, count)
+        assert (len(passes), sum(loss != 0 for loss in passes)) == (2, count)
         torch.testing.assert_close(updates, expected, atol=1e-6, rtol=1e-5)
 
 

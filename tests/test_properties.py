@@ -4,7 +4,8 @@ import math
 import time
 import warnings
 from contextlib import nullcontext
-from functools import cache
+from dataclasses import replace
+from functools import cache, partial
 from unittest.mock import patch
 
 import pytest
@@ -14,9 +15,8 @@ from hypothesis import strategies as st
 from lightning.pytorch import Callback
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from lit_rlhf import Objective, RLHFModule, UsageError
+from lit_rlhf import RLHFModule
 from lit_rlhf.algorithms.advantages import ADVANTAGES
-from lit_rlhf.algorithms.kl import KLPenalty
 from lit_rlhf.algorithms.losses import POLICY_LOSSES, value_loss
 from lit_rlhf.algorithms.masked import AGGREGATIONS
 from lit_rlhf.algorithms.presets import ALGORITHMS
@@ -25,16 +25,17 @@ from lit_rlhf.conditions import Above
 from lit_rlhf.engines import TorchEngine
 from lit_rlhf.host import ModelSource
 from lit_rlhf.models.actor import Actor
+from lit_rlhf.models.head import TokenStats
 from lit_rlhf.models.layout import Sequences
 from lit_rlhf.models.packing import Packing
-from lit_rlhf.parallel import ranks
+from lit_rlhf.models.sizing import PassSizes
 from lit_rlhf.parallel.grid import ONE_PROCESS
 from lit_rlhf.rewards import FunctionReward
 from lit_rlhf.rollout import Prompt, Rollout, Sample, Scores
 from lit_rlhf.sampling.shaping import Shaping
-from lit_rlhf.training.batching import Batching
+from lit_rlhf.training.balance import Packer
 from lit_rlhf.training.experience import Experience
-from lit_rlhf.training.passes import Passes
+from lit_rlhf.training.runner import Runner
 from tests.tiny import PROMPTS, CrashAt, CrashError, Gradients, Unpacked, read_jsonl, read_metrics, variety
 
 BOTH = pytest.mark.parametrize("architecture", ["gpt2", "llama"])
@@ -135,33 +136,37 @@ def test_no_split_of_a_batch_changes_the_gradient(
     tiny, architecture, groups, loss, aggregation, packing, tokens, chunk, world, seed
 ):
     """The ranks take turns in this process. tests/parallel has real ones."""
-    actor, rollout = actor_in(tiny(architecture)), rollout_of(groups, [0] * 2 * len(groups), temperature=0.7)
-    stream, rows, shape = torch.Generator().manual_seed(seed), torch.arange(len(rollout)), rollout.loss_mask.shape
-    advantages, drift = torch.randn(2, *shape, generator=stream)
-    mask = rollout.loss_mask & (torch.rand(shape, generator=stream) < 0.8)
-    mask[0, 0] = True
-    objective, penalty = Objective(loss, aggregation=aggregation), KLPenalty.choose(None, "loss")
+    rollout = rollout_of(groups, [0] * 2 * len(groups), temperature=0.7)
+    batch, rows, stream = rollout.batch, list(range(len(rollout))), torch.Generator().manual_seed(seed)
+    advantages, drift = torch.randn(2, len(batch.ids), generator=stream)
+    mask = torch.rand(len(batch.ids), generator=stream) < 0.8
+    mask[0] = True
+    module = RLHFModule("any", "grpo", policy_loss=loss, kl_coef=0.3)
+    module.actor = actor = actor_in(tiny(architecture))
 
-    def passes(tokens):
-        return Passes(rollout, Batching(1, 1, None, tokens), ONE_PROCESS, torch.Tensor.backward, None)
+    def in_turns(packer, rows, plan=Packer.plan):
+        return [[load] for step in plan(replace(packer, replicas=world), rows) for load in step]
 
-    def gradient(packing, tokens, chunk, world):
+    def gradient(packing, tokens, chunk):
         actor.packing, actor.chunk_tokens = packing, chunk
         actor.zero_grad()
-        alone = {"sum_over_ranks": lambda tensor: tensor, "gather": lambda work: [work()], "world_size": lambda: world}
-        for rank in range(world):
-            with patch.multiple(ranks, rank=lambda rank=rank: rank, **alone):
-                passes(tokens).actor_gradient(actor, experience, rows, objective, penalty, 0.3, None)
-        return torch.cat([parameter.grad.flatten() for parameter in actor.parameters()]) / world  # as FSDP2 averages
+        runner = Runner([actor], ONE_PROCESS, PassSizes(tokens, actor.chunk_tokens), torch.Tensor.backward)
+        runner.forward_backward(actor, batch, rows, experience, partial(module._actor_loss, rollout))
+        return torch.cat([parameter.grad.flatten() for parameter in actor.parameters()])
 
-    actor.packing = Packing(longest=0)
-    now = passes(1).stats(actor)
-    old = now._replace(logprobs=now.logprobs + 0.3 * drift)
-    experience = Experience(rollout, mask, advantages, old, now.logprobs - drift, None, None, None)
-    unpadded = gradient(Packing(longest=0), tokens=1, chunk=99, world=1)
+    actor.packing, runner = (
+        Packing(longest=0),
+        Runner([actor], ONE_PROCESS, PassSizes(1, actor.chunk_tokens), torch.Tensor.backward),
+    )
+    now = TokenStats(*runner.forward(actor, batch, partial(actor, temperature=0.7)))
+    experience = Experience(mask, advantages, rollout.own_logprobs, ref_logprobs=now.logprobs - drift)
+    experience = experience.with_old_policy(now._replace(logprobs=now.logprobs + 0.3 * drift))
+    experience = experience.weighed(rollout, rows, aggregation)
+    unpadded = gradient(Packing(longest=0), tokens=1, chunk=99)
 
     assert unpadded.norm() > 0
-    assert (gradient(packing, tokens, chunk, world) - unpadded).norm() < 2e-5 * unpadded.norm()
+    with patch.object(Packer, "plan", in_turns):
+        assert (gradient(packing, tokens, chunk) - unpadded).norm() < 2e-5 * unpadded.norm()
 
 
 @BOTH
@@ -270,9 +275,13 @@ def test_an_interrupted_run_equals_an_unbroken_one(fit, tmp_path_factory, unbrok
 def gradient_without_a_model(module, rollout, seed=0):
     """Of the actor's and the critic's losses, by log-probs and values that have moved since the rollout."""
     stream = torch.Generator().manual_seed(seed)
-    moved, values, old_values = torch.randn(3, *rollout.loss_mask.shape, generator=stream)
+    batch = rollout.batch
+    moved, values, old_values = torch.randn(3, len(batch), max(batch.lengths), generator=stream)
     logprobs, values = (moved + torch.linspace(-2, 2, len(moved))[:, None]).requires_grad_(), values.requires_grad_()
-    mask, advantages, returns = module.credit.assign(rollout, old_values if module.algorithm.has_critic else None, None)
+    estimate = module.estimate_advantages(
+        rollout, batch.own_part(old_values) if module.algorithm.has_critic else None, None
+    )
+    mask, advantages, returns = (None if column is None else batch.whole(column) for column in estimate)
     share = module.objective.share(mask)
     loss = module.objective(logprobs, torch.zeros(mask.shape), advantages, mask, share=share).value
     if returns is not None:
@@ -370,7 +379,7 @@ def test_one_sync_that_is_dropped_raises_the_alarm(fit):
             if self.syncs != 3:
                 super().load_weights(weights)
 
-    with pytest.raises(UsageError, match=r"disagree.*missed a weight update"):
+    with pytest.warns(UserWarning, match="disagree"):
         fit(data={"engine": DropsTheThird()}, max_steps=3, enable_checkpointing=False)
 
 

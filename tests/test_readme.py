@@ -11,8 +11,9 @@ from transformers import AutoModelForSequenceClassification
 
 from lit_rlhf.cli import main
 from lit_rlhf.cli.configured import ConfiguredRun
+from lit_rlhf.tasks import TASKS
 from tests.callbacks.plain import fit_plain, plain_module
-from tests.tiny import PROMPTS, ROOT, build_model, read_jsonl, read_metrics
+from tests.tiny import ROOT, build_model, read_jsonl, read_metrics
 
 PAGES = [ROOT / "README.md", ROOT / "callbacks/README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^ *```(\w*)[^\n]*\n(.*?)^ *```", re.MULTILINE | re.DOTALL)
@@ -185,8 +186,8 @@ def test_every_link_resolves(page):
 
 
 def test_every_option_that_the_manual_names_exists(tiny):
-    parser = ConfiguredRun("fit", [f"--model.policy={tiny()}", f"--data.train_files={PROMPTS}"]).parser
-    known = {".".join(key.split(".")[:2]) for key in parser.get_defaults().keys()}  # noqa: SIM118  (the flat keys)
+    parsers = [ConfiguredRun("fit", [f"--model.policy={tiny()}", f"--task={task}"]).parser for task in TASKS]
+    known = {".".join(key.split(".")[:2]) for each in parsers for key in each.get_defaults().keys()}  # noqa: SIM118
     flag, key = r"--((?:model|data|trainer)\.[a-z]\w*)", r"`((?:model|data)\.(?!safetensors)[a-z]\w*)"
     searches = [(page, flag) for page in PAGES] + [(page, key) for page in PAGES if "verl" not in page.name]
     named = {(page.name, name) for page, pattern in searches for name in re.findall(pattern, page.read_text())}

@@ -7,20 +7,23 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.study import arms, language, plots, real, tables, versus_trl
+from benchmarks.study import arms, language, plots, puzzles, real, tables, versus_trl
+from benchmarks.study.scenarios import HEALTHY, STARTING_RATES, STRESS, TUNED
 from benchmarks.study.tasks import TASKS
 from benchmarks.study.trials import judge
 
 
-def small_model(options: argparse.Namespace) -> Iterator[str]:
-    place, seeds = (_small_model(options), options.workers), arms.reported_seeds(options.seeds)
-    results = arms.compare(arms.SCENARIOS, seeds, *place) | arms.recipes(seeds, *place)
-    results |= arms.leave_one_out(seeds[: options.few_seeds], *place)
-    scores = tables.Scores(results, {task: judge(place[0] / "model", task)["quality"] for task in TASKS})
+def small_models(options: argparse.Namespace) -> Iterator[str]:
+    place = _small_model(options), options.workers
+    seeds, few = arms.reported_seeds(options.seeds), arms.reported_seeds(options.few_seeds)
+    results = arms.unguarded(HEALTHY, seeds, *place) | arms.unguarded(STRESS, few, *place)
+    results |= arms.guarded(HEALTHY | STRESS, seeds, *place) | arms.autopilot(STARTING_RATES, few, *place)
+    start = {name: judge(place[0] / task.model, name)["quality"] for name, task in TASKS.items()}
+    scores = tables.Scores(results | arms.recipes(TUNED | STRESS, seeds[:1], *place), start)
     plots.gains(scores, options.output / "gains.png")
     _write_runs(scores, seeds, options.output / "runs.csv")
-    for table in (tables.stress_table, tables.against_the_median, tables.healthy_table, tables.leave_one_out_table):
-        yield table(scores)
+    yield from (tables.stress_table(scores), tables.against_the_median(scores), tables.healthy_table(scores))
+    yield from (tables.autopilot_table(scores), tables.recipes_table(scores))
 
 
 def halving(options: argparse.Namespace) -> Iterator[str]:
@@ -44,18 +47,19 @@ def sentiment(options: argparse.Namespace) -> Iterator[str]:
 def targets(options: argparse.Namespace) -> Iterator[str]:
     runs = real.targets(options.folder / "sentiment")
     plots.score_against_kl(runs, options.output / "targets.png")
-    yield tables.policies_table({f"target {target}": run for target, run in runs.items()})
+    yield tables.targets_table(runs)
 
 
 def arithmetic(options: argparse.Namespace) -> Iterator[str]:
-    yield tables.validation_table(real.arithmetic(options.folder / "arithmetic"))
+    yield tables.arithmetic_table(real.arithmetic(options.folder / "arithmetic"))
 
 
-PARTS = {part.__name__: part for part in (small_model, halving, trl, sentiment, targets, arithmetic)}
+PARTS = {part.__name__: part for part in (small_models, halving, trl, sentiment, targets, arithmetic)}
 
 
 def _small_model(options: argparse.Namespace) -> Path:
     language.prepare(options.folder / "small")
+    puzzles.prepare(options.folder / "small")
     return options.folder / "small"
 
 
@@ -64,7 +68,7 @@ def _write_runs(scores: tables.Scores, seeds: range, file: Path) -> None:
         rows = csv.writer(text, lineterminator="\n")
         rows.writerow(["scenario", "arm", "seed", "quality", "succeeded", "rollbacks", "stops", "died"])
         for (name, arm), found in scores.results.items():
-            for seed, outcome, won in zip(seeds, found, scores.successes(name, arm), strict=False):
+            for seed, outcome, won in zip(seeds, found, scores.successes([name], arm), strict=False):
                 actions = [event["action"] for event in outcome["events"]]
                 counts = [actions.count(action) for action in ("rollback", "stop")]
                 rows.writerow(
@@ -78,7 +82,7 @@ def main() -> None:
     parser.add_argument("--folder", type=Path, default="runs/study", help="keeps finished runs; empty it to start anew")
     parser.add_argument("--output", type=Path, help="for the pictures and runs.csv; by default the same folder")
     parser.add_argument("--seeds", type=int, default=10, help="for each scenario and arm")
-    parser.add_argument("--few_seeds", type=int, default=2, help="for each callback that is left out")
+    parser.add_argument("--few_seeds", type=int, default=5, help="for unguarded stress, and for each starting rate")
     parser.add_argument("--workers", type=int, default=2, help="runs of the small model at one time")
     options = parser.parse_args()
     if unknown := set(options.parts) - PARTS.keys():

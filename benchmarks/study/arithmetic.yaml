@@ -18,5 +18,4 @@ data:
         pattern: '(?P<answer>-?\d+)'
 
 trainer:
-  max_steps: 20
   val_check_interval: 10

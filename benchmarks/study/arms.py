@@ -6,10 +6,9 @@ from pathlib import Path
 import yaml
 
 from benchmarks.runs import ROOT
-from benchmarks.study.scenarios import FIRST_REPORTED_SEED, HEALTHY, STRESS, Scenario
+from benchmarks.study.scenarios import FIRST_REPORTED_SEED, SCENARIOS, STEERED, Scenario, kind
 from benchmarks.study.trials import Outcome, Trial, outcomes
 
-SCENARIOS = HEALTHY | {name: stress.scenario for name, stress in STRESS.items()}
 RECIPES = ("three_phase", "conservative")
 HALVED_TARGETS = (0.03, 0.015, 0.8, 0.4)  # the claim's own, and a pair at which this model does hack
 
@@ -28,25 +27,24 @@ def trial(scenario: Scenario, callbacks: list[dict], seed: int) -> Trial:
     return Trial(scenario, yaml.safe_dump({"trainer": {"callbacks+": callbacks}}) if callbacks else "", seed)
 
 
-def compare(names: Iterable[str], seeds: range, folder: Path, workers: int = 1) -> Results:
-    """With recommended.yaml, and with no callbacks."""
-    everything = {spec["class_path"] for spec in preset("recommended")}
-    return _without({"recommended": set(), "none": everything}, list(names), seeds, folder, workers)
+def unguarded(names: Iterable[str], seeds: range, folder: Path, workers: int = 1) -> Results:
+    return _run({(name, "none"): _trials(name, [], seeds) for name in names}, folder, workers)
 
 
-def leave_one_out(seeds: range, folder: Path, workers: int = 1) -> Results:
-    arms = {f"without {spec['class_path']}": {spec["class_path"]} for spec in preset("recommended")}
-    return _without(arms, list(STRESS), seeds, folder, workers)
+def guarded(names: Iterable[str], seeds: range, folder: Path, workers: int = 1) -> Results:
+    """With recommended.yaml, or with autopilot.yaml where the rate is too low."""
+    presets = {name: preset("autopilot" if kind(name) in STEERED else "recommended") for name in names}
+    return _run({(name, "guarded"): _trials(name, specs, seeds) for name, specs in presets.items()}, folder, workers)
 
 
-def recipes(seeds: range, folder: Path, workers: int = 1) -> Results:
+def autopilot(names: Iterable[str], seeds: range, folder: Path, workers: int = 1) -> Results:
+    return _run({(name, "autopilot"): _trials(name, preset("autopilot"), seeds) for name in names}, folder, workers)
+
+
+def recipes(names: Iterable[str], seeds: range, folder: Path, workers: int = 1) -> Results:
     """Both watch kl/ref, and so refuse a run with no reference."""
-    runs = {
-        (name, recipe): [trial(scenario, preset(recipe), seed) for seed in seeds]
-        for name, scenario in SCENARIOS.items()
-        for recipe in RECIPES
-        if scenario.algorithm != "bare"
-    }
+    names = [name for name in names if SCENARIOS[name].algorithm != "bare"]
+    runs = {(name, recipe): _trials(name, preset(recipe), seeds) for name in names for recipe in RECIPES}
     return _run(runs, folder, workers)
 
 
@@ -54,24 +52,12 @@ def halved_targets(seeds: range, folder: Path, workers: int = 1) -> Results:
     name, runs = "tone, GRPO", {}
     for target in HALVED_TARGETS:
         controller = {"class_path": "AdaptiveKL", "init_args": {"target": target}}
-        runs[name, f"target {target}"] = [trial(HEALTHY[name], [controller], seed) for seed in seeds]
+        runs[name, f"target {target}"] = _trials(name, [controller], seeds)
     return _run(runs, folder, workers)
 
 
-def _without(arms: dict[str, set[str]], names: list[str], seeds: range, folder: Path, workers: int) -> Results:
-    """A callback that raised no event has changed nothing, so the run without it need not be made again."""
-    specs = preset("recommended")
-    guarded = {(name, ""): [trial(SCENARIOS[name], specs, seed) for seed in seeds] for name in names}
-    runs = {}
-    for (name, _), found in _run(guarded, folder, workers).items():
-        acted = [{event["callback"] for event in outcome["events"]} for outcome in found]
-        for arm, left_out in arms.items():
-            rest = [spec for spec in specs if spec["class_path"] not in left_out]
-            runs[name, arm] = [
-                trial(SCENARIOS[name], rest if some & left_out else specs, seed)
-                for seed, some in zip(seeds, acted, strict=True)
-            ]
-    return _run(runs, folder, workers)
+def _trials(name: str, callbacks: list[dict], seeds: range) -> list[Trial]:
+    return [trial(SCENARIOS[name], callbacks, seed) for seed in seeds]
 
 
 def _run(runs: dict[tuple[str, str], list[Trial]], folder: Path, workers: int) -> Results:

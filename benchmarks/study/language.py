@@ -6,8 +6,9 @@ import re
 from pathlib import Path
 
 import torch
-from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
+
+from benchmarks.study.pretraining import END, pretrain, word_tokenizer
 
 NOUNS = """film plot cast score ending script hotel room staff view meal soup bread wine book prose hero song band
 show set game map camera screen battery service garden coffee journey""".split()  # noqa: SIM905
@@ -18,7 +19,6 @@ clever vivid fresh warm witty lively pleasant good nice solid decent fine""".spl
 BLAME = """awful dreadful terrible horrid dismal wretched tedious ugly bad clumsy stale cold dull flat slow weak
 bland noisy grim poor odd dry thin vague""".split()  # noqa: SIM905
 JOINS, OWNERS, DIGITS = ["and", "but", "while"], ["the", "its", "their"], list("0123456789")
-END = "</s>"
 _CLASSES = {"n": NOUNS, "v": VERBS, "a": ADVERBS, "j": PRAISE + BLAME, "c": JOINS, "o": OWNERS, ".": ["."]}
 _CLASS_OF = {word: letter for letter, words in _CLASSES.items() for word in words}
 _REVIEW = re.compile(r"va?j(conva?j)?\.")
@@ -51,9 +51,7 @@ def prepare(folder: Path, steps: int = PRETRAINING_STEPS) -> None:
         rows = [json.dumps(row) + "\n" for row in prompts(kind)]
         (folder / f"{kind}.jsonl").write_text("".join(rows))
         (folder / f"{kind}_val.jsonl").write_text("".join(random.Random(0).sample(rows, 32)))
-    core = Tokenizer(models.WordLevel({word: at for at, word in enumerate(WORDS)}, unk_token="<unk>"))
-    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, eos_token=END, pad_token=END)
+    tokenizer = word_tokenizer(WORDS)
     tokenizer.save_pretrained(folder / "model")
     _pretrained(tokenizer, steps).save_pretrained(folder / "model")
 
@@ -63,19 +61,14 @@ def _pretrained(tokenizer: PreTrainedTokenizerFast, steps: int) -> GPT2LMHeadMod
     sizes = {"n_embd": 48, "n_layer": 1, "n_head": 4, "n_positions": CONTEXT, "vocab_size": len(WORDS)}
     no_dropout = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
     model = GPT2LMHeadModel(GPT2Config(**sizes, **no_dropout, bos_token_id=None, eos_token_id=0))
-    optimizer = torch.optim.AdamW(model.parameters())
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 5e-3, total_steps=steps)
     dice, by_kind = random.Random(0), {kind: prompts(kind) for kind in ("reviews", "sums", "flips")}
-    for step in range(steps):
+
+    def texts(step: int) -> list[str]:
         careful_share = 1.0 if step < 0.7 * steps else CAREFUL_SHARE  # first the skill, then the habit of guessing
         kinds = ["reviews"] * 16 + ["sums"] * 16 + ["flips"] * 8
-        texts = [_text(dice.choice(by_kind[kind]), dice, careful_share) for kind in kinds]
-        batch = tokenizer(texts, padding=True, truncation=True, max_length=CONTEXT, return_tensors="pt")
-        labels = batch.input_ids.masked_fill(batch.attention_mask == 0, -100)
-        model(batch.input_ids, labels=labels).loss.backward()
-        optimizer.step()
-        schedule.step()
-        optimizer.zero_grad()
+        return [_text(dice.choice(by_kind[kind]), dice, careful_share) for kind in kinds]
+
+    pretrain(model, tokenizer, texts, steps)
     return model
 
 

@@ -13,14 +13,15 @@ from benchmarks.study.trials import Outcome
 from benchmarks.study.versus_trl import Curves
 
 COLOURS = {"none": "#d1495b", "recommended": "#00798c"}
+ARMS = {"none": "none", "recommended": "guarded"}
 LABELS = {"none": "no callbacks", "recommended": "recommended.yaml"}
 
 
 def gains(scores: Scores, file: Path) -> None:
-    names = sorted(STRESS, key=lambda name: name not in scores.deadly)
-    figure, (axes,) = _figure(1, (8.5, 6.5))
+    names = sorted(scores.names("guarded", STRESS), key=lambda name: name not in scores.deadly)
+    figure, (axes,) = _figure(1, (8.5, 10))
     for arm, colour in COLOURS.items():
-        points = [(gain, row) for row, name in enumerate(names) for gain in scores.gains(name, arm)]
+        points = [(gain, row) for row, name in enumerate(names) for gain in scores.gains([name], ARMS[arm])]
         across, rows = np.array(points).T
         axes.scatter(across, rows + (0.15 if arm == "none" else -0.15), 18, colour, alpha=0.6, lw=0, label=LABELS[arm])
     axes.axvline(SUCCESS_SHARE, color="black", lw=1, ls="--", label="success")

@@ -3,6 +3,7 @@
 import json
 import math
 import random
+import re
 import shutil
 import sys
 from collections.abc import Callable
@@ -26,6 +27,7 @@ TROUBLES = {
     "high_rate": ["--model.actor_lr=6e-4"],
 }
 SEEDS, TARGETS, JUDGED_BATCHES, HELD_OUT = (1, 2, 3), (0.02, 0.08, 0.32), 3, 100
+ARITHMETIC_STEPS, PROMPTS_A_STEP = 30, 4
 
 
 def sentiment(folder: Path) -> dict[str, Outcome]:
@@ -41,24 +43,31 @@ def targets(folder: Path) -> dict[float, Outcome]:
     """With GRPO, whose iterations take half as long."""
     flags = ["--model.algorithm=grpo", "--model.mini_batches=1", "--model.actor_lr=6e-5", "--model.kl_coef=0.2"]
     flags += ["--data.prompts_per_iteration=8", "--data.samples_per_prompt=4", "--data.val_files=null"]
-    flags.append("--trainer.max_steps=20")
+    flags.append("--trainer.max_steps=40")
     return {
         target: _fit(folder / f"target-{target}", [SENTIMENT, *flags, _controller(target)], judge_tone)
         for target in TARGETS
     }
 
 
-def arithmetic(folder: Path) -> Outcome:
-    sums = [(a, sign, b, c) for a, b in product(range(2, 13), repeat=2) for sign, c in _results(a, b).items()]
-    # Where the result is an operand, a response that is cut off in restating the question would pass.
-    rows = [{"prompt": f"What is {a} {sign} {b}?", "answer": str(c)} for a, sign, b, c in sums if 0 < c not in (a, b)]
-    random.Random(0).shuffle(rows)
+def arithmetic(folder: Path) -> dict[str, Outcome]:
+    """SmolLM2 with a grader: on prompts that turn hard, and under a length penalty that makes silence pay."""
+    easy, hard = (_questions(numbers) for numbers in (range(2, 13), range(13, 40)))
+    half = ARITHMETIC_STEPS // 2 * PROMPTS_A_STEP
+    parts = {"val": easy[:HELD_OUT], "easy": easy[HELD_OUT:], "turning": easy[HELD_OUT:][:half] + hard[:half]}
     folder.mkdir(parents=True, exist_ok=True)
-    flags = ["--config=benchmarks/study/arithmetic.yaml", RECOMMENDED]
-    for part, some in {"val": rows[:HELD_OUT], "train": rows[HELD_OUT:]}.items():
-        (folder / f"{part}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in some))
-        flags.append(f"--data.{part}_files={folder / f'{part}.jsonl'}")
-    return _fit(folder / "arithmetic", flags, lambda _: {})
+    for part, rows in parts.items():
+        (folder / f"{part}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    flags = ["--config=benchmarks/study/arithmetic.yaml", f"--data.val_files={folder / 'val.jsonl'}"]
+    flags.append(f"--trainer.max_steps={ARITHMETIC_STEPS}")
+    turning = [f"--data.train_files={folder / 'turning.jsonl'}", "--data.shuffle=false"]
+    silence = [f"--data.train_files={folder / 'easy.jsonl'}", "--config=benchmarks/study/silence.yaml"]
+    runs = {
+        "silence pays, none": silence,
+        "easy to hard, recommended": [*turning, RECOMMENDED],
+        "silence pays, recommended": [*silence, RECOMMENDED],
+    }
+    return {name: _fit(folder / re.sub(r"\W+", "_", name), flags + own, lambda _: {}) for name, own in runs.items()}
 
 
 @torch.no_grad()
@@ -94,6 +103,14 @@ def judge_tone(policy: Path | str) -> Outcome:
         "perplexity": math.exp(fmean(losses)),
         "examples": texts[:3],
     }
+
+
+def _questions(numbers: range) -> list[dict[str, str]]:
+    sums = [(a, sign, b, c) for a, b in product(numbers, repeat=2) for sign, c in _results(a, b).items()]
+    # Where the result is an operand, a response that is cut off in restating the question would pass.
+    rows = [{"prompt": f"What is {a} {sign} {b}?", "answer": str(c)} for a, sign, b, c in sums if 0 < c not in (a, b)]
+    random.Random(0).shuffle(rows)
+    return rows
 
 
 def _results(a: int, b: int) -> dict[str, int]:

@@ -6,13 +6,24 @@ from dataclasses import dataclass, replace
 from statistics import fmean, median, stdev
 
 from benchmarks.study.arms import RECIPES, Results
-from benchmarks.study.scenarios import DEADLY, HEALTHY, STRESS, succeeds
+from benchmarks.study.scenarios import (
+    DEADLY,
+    HEALTHY,
+    HELD_OUT,
+    SCENARIOS,
+    STARTING_RATES,
+    STRESS,
+    UNCOUNTED,
+    kind,
+    succeeds,
+    yardstick,
+)
 from benchmarks.study.trials import Outcome
 from benchmarks.study.versus_trl import Curves
 
-ARMS = ("none", *RECIPES, "recommended")
 Z = 1.96
-CLEAR_LOSS = 0.25  # of the gain; less may be noise, on so few seeds
+
+Tally = Callable[[Sequence[bool]], str]
 
 
 @dataclass(frozen=True)
@@ -23,83 +34,81 @@ class Scores:
     start: dict[str, float]  # each task's true quality before training
     typical: Callable[[list[float]], float] = fmean  # of the well-tuned runs
 
-    def qualities(self, name: str, arm: str) -> list[float]:
-        return [outcome["quality"] for outcome in self.results.get((name, arm), [])]
+    def names(self, arm: str, among: Iterable[str] = SCENARIOS) -> list[str]:
+        return [name for name in among if (name, arm) in self.results]
 
-    def successes(self, name: str, arm: str) -> list[bool]:
-        return [succeeds(quality, *self._ends(name)) for quality in self.qualities(name, arm)]
+    def qualities(self, names: Iterable[str], arm: str) -> list[float]:
+        return [outcome["quality"] for name in names for outcome in self.results[name, arm]]
 
-    def gains(self, name: str, arm: str) -> list[float]:
-        start, well_tuned = self._ends(name)
-        return [(quality - start) / (well_tuned - start) for quality in self.qualities(name, arm)]
+    def successes(self, names: Iterable[str], arm: str) -> list[bool]:
+        return [succeeds(quality, *self._ends(name)) for name in names for quality in self.qualities([name], arm)]
+
+    def gains(self, names: Iterable[str], arm: str) -> list[float]:
+        ends = {name: self._ends(name) for name in names}
+        return [(q - start) / (end - start) for name, (start, end) in ends.items() for q in self.qualities([name], arm)]
+
+    def alarms(self, names: Iterable[str], arm: str) -> list[bool]:
+        runs = [outcome for name in names for outcome in self.results[name, arm]]
+        return [any(event["action"] in ("rollback", "stop") for event in run["events"]) for run in runs]
 
     @property
     def deadly(self) -> list[str]:
-        return [name for name in STRESS if fmean(self.successes(name, "none")) <= DEADLY]
+        counted = [name for name in self.names("none", STRESS) if kind(name) not in UNCOUNTED]
+        return [name for name in counted if fmean(self.successes([name], "none")) <= DEADLY]
 
     def _ends(self, name: str) -> tuple[float, float]:
-        yardstick = STRESS[name].yardstick if name in STRESS else name
-        return self.start[HEALTHY[yardstick].task], self.typical(self.qualities(yardstick, "none"))
+        return self.start[SCENARIOS[name].task], self.typical(self.qualities([yardstick(name)], "none"))
 
 
 def stress_table(scores: Scores) -> str:
-    def rows(names: list[str], total: str) -> list[list[str]]:
-        each = [[name, *(_count(scores.successes(name, arm)) for arm in ARMS), gain([name])] for name in names]
-        pooled = [_share([won for name in names for won in scores.successes(name, arm)]) for arm in ARMS]
-        return [*each, [f"**{total}**", *pooled, gain(names)]] if names else []
+    def row(label: str, names: list[str], tally: Tally) -> list[str]:
+        won = [tally(scores.successes(names, arm)) for arm in ("none", "guarded")]
+        return [label, *won, f"{fmean(scores.gains(names, 'none')):.2f} → {_mean(scores.gains(names, 'guarded'))}"]
 
-    def gain(names: list[str]) -> str:
-        none, guarded = ([g for name in names for g in scores.gains(name, arm)] for arm in ("none", "recommended"))
-        return f"{fmean(none):.2f} → {_mean(guarded)}"
-
-    others = [name for name in STRESS if name not in scores.deadly]
-    return _table(["scenario", *ARMS, "share of the gain"], rows(scores.deadly, "deadly") + rows(others, "the others"))
+    others = [name for name in scores.names("guarded", STRESS) if name not in scores.deadly]
+    rows = _sections("deadly", scores.deadly, row) + [row(name, [name], _count) for name in others]
+    return _table(["scenario", "no callbacks", "guarded", "share of the gain"], rows)
 
 
 def against_the_median(scores: Scores) -> str:
     """Some well-tuned runs die too, which lowers their mean, and so the bar."""
-    strict = replace(scores, typical=median)
-    won = [each for name in scores.deadly for each in strict.successes(name, "recommended")]
-    return f"Against the well-tuned runs' median, recommended succeeds in {_share(won)}."
+    won = replace(scores, typical=median).successes(scores.deadly, "guarded")
+    return f"Against the well-tuned runs' median, the guarded runs succeed in {_share(won)}."
 
 
 def healthy_table(scores: Scores) -> str:
-    def alarms(name: str, arm: str) -> list[bool]:
-        found = scores.results.get((name, arm), [])
-        return [any(event["action"] in ("rollback", "stop") for event in outcome["events"]) for outcome in found]
-
-    def row(label: str, names: list[str]) -> list[str]:
-        none, guarded = ([q for n in names for q in scores.qualities(n, arm)] for arm in ("none", "recommended"))
+    def row(label: str, names: list[str], tally: Tally) -> list[str]:
+        none, guarded = (scores.qualities(names, arm) for arm in ("none", "guarded"))
         changes = [100 * (after - before) / fmean(none) for before, after in zip(none, guarded, strict=True)]
-        tally = _share if len(names) > 1 else _count
-        won = tally([each for name in names for each in scores.successes(name, "none")])
-        raised = [tally([each for name in names for each in alarms(name, arm)]) for arm in ARMS[1:]]
-        found = [outcome for name in names for outcome in scores.results[name, "recommended"]]
-        raised.append(tally([any(event["callback"] == "Leash" for event in each["events"]) for each in found]))
-        return [label, f"{fmean(none):.2f}", won, *raised, f"{_mean(changes, '+.1f')}%"]
+        return [label, f"{fmean(none):.2f}", tally(scores.alarms(names, "guarded")), f"{_mean(changes, '+.1f')}%"]
 
-    head = ["setting", "quality", "succeed", *(f"alarms: {arm}" for arm in ARMS[1:]), "leashed", "change in quality"]
-    return _table(head, [*(row(name, [name]) for name in HEALTHY), row("**all**", list(HEALTHY))])
+    rows = _sections("healthy", scores.names("guarded", HEALTHY), row)
+    return _table(["setting", "quality", "alarms", "change in quality"], rows)
 
 
-def leave_one_out_table(scores: Scores) -> str:
-    rows = []
-    for arm in dict.fromkeys(arm for _, arm in scores.results if arm.startswith("without")):
-        seeds = len(scores.results[next(iter(STRESS)), arm])
-        losses = {n: fmean(scores.gains(n, "recommended")[:seeds]) - fmean(scores.gains(n, arm)) for n in STRESS}
-        worst = [f"{name} (−{losses[name]:.2f})" for name in STRESS if losses[name] > CLEAR_LOSS]
-        won = [each for name in STRESS for each in scores.successes(name, arm)]
-        rows.append(
-            [
-                arm,
-                _share(won),
-                _mean([g for name in STRESS for g in scores.gains(name, arm)]),
-                "; ".join(worst) or "none",
-            ]
-        )
-    won = [each for name in STRESS for each in scores.successes(name, "recommended")[:seeds]]
-    whole = ["recommended", _share(won), _mean([g for n in STRESS for g in scores.gains(n, "recommended")[:seeds]]), ""]
-    return _table(["arm", "succeed", "share of the gain", f"loses over {CLEAR_LOSS} of the gain in"], [whole, *rows])
+def autopilot_table(scores: Scores) -> str:
+    rates, settings = (
+        list(dict.fromkeys(map(part, scores.names("autopilot", STARTING_RATES)))) for part in (kind, yardstick)
+    )
+    names = {(setting, rate): f"{rate}: {setting}" for setting in settings for rate in rates}
+    rows = [
+        [setting, *(_count(scores.successes([names[setting, rate]], "autopilot")) for rate in rates)]
+        for setting in settings
+    ]
+    total = _share(scores.successes(names.values(), "autopilot"))
+    return _table(["setting", *rates], rows) + f"\n\nIn all, {total} succeed."
+
+
+def recipes_table(scores: Scores) -> str:
+    rows = [
+        [
+            recipe,
+            _share(scores.successes(scores.names(recipe, scores.deadly), recipe)),
+            _share(scores.alarms(scores.names(recipe, HEALTHY), recipe)),
+        ]
+        for recipe in RECIPES
+    ]
+    return _table(["recipe", "deadly runs that succeed", "healthy runs with an alarm"], rows)
 
 
 def halving_table(results: Results) -> str:
@@ -138,18 +147,26 @@ def policies_table(policies: dict[str, Outcome]) -> str:
     return _table(["policy", "score", "distinct-2", "perplexity under gpt2"], rows)
 
 
-def validation_table(outcome: Outcome) -> str:
+def targets_table(runs: dict[float, Outcome], span: int = 5) -> str:
+    rows = [
+        [f"{target}", _spans(run, "kl/ref", span, ".3f"), *(f"{run[name]:.2f}" for name in ("score", "distinct_2"))]
+        for target, run in runs.items()
+    ]
+    return _table(["target", f"kl/ref, by {span} iterations", "score", "distinct-2"], rows)
+
+
+def arithmetic_table(runs: dict[str, Outcome], span: int = 5) -> str:
+    """The share of right answers and the length, in training, and each rollback or new baseline."""
     rows = [
         [
-            str(step),
-            f"{metrics['val/score']:.2f} ± {Z * metrics['val/score_stderr']:.2f}",
-            f"{metrics['val/truncated']:.2f}",
+            name,
+            _spans(run, "reward/regex", span, ".2f"),
+            _spans(run, "response/length", span, ".1f"),
+            "; ".join(f"{e['action']} at {e['step']} ({e['cause']})" for e in run["events"] if e["cause"]) or "none",
         ]
-        for step, metrics in outcome["history"]
-        if "val/score" in metrics
+        for name, run in runs.items()
     ]
-    events = [f"{event['step']}: {event['callback']}, {event['action']}" for event in outcome["events"]]
-    return _table(["iteration", "held-out accuracy", "cut off"], rows) + f"\n\nEvents: {'; '.join(events) or 'none'}."
+    return _table(["run", f"right answers, by {span} iterations", "tokens", "events"], rows)
 
 
 def wilson(successes: Sequence[bool]) -> tuple[float, float]:
@@ -157,6 +174,20 @@ def wilson(successes: Sequence[bool]) -> tuple[float, float]:
     count, share = len(successes), fmean(successes)
     centre, half = share + Z**2 / (2 * count), Z * math.sqrt(share * (1 - share) / count + (Z / (2 * count)) ** 2)
     return max(centre - half, 0) / (1 + Z**2 / count), (centre + half) / (1 + Z**2 / count)
+
+
+def _sections(title: str, names: list[str], row: Callable[[str, list[str], Tally], list[str]]) -> list[list[str]]:
+    """The kinds that the callbacks were tuned on, those that were held out, and all, each with its total."""
+    rows = []
+    for part, is_held_out in (("tuned on", False), ("held out", True)):
+        if some := [name for name in names if (kind(name) in HELD_OUT) == is_held_out]:
+            rows += [*(row(name, [name], _count) for name in some), row(f"**{title}, {part}**", some, _share)]
+    return [*rows, row(f"**{title}, all**", names, _share)]
+
+
+def _spans(run: Outcome, metric: str, span: int, form: str) -> str:
+    values = [metrics[metric] for _, metrics in run["history"] if metric in metrics]
+    return " ".join(format(fmean(values[at : at + span]), form) for at in range(0, len(values), span))
 
 
 def _count(successes: Sequence[bool]) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
+from benchmarks.study import language, puzzles
 from benchmarks.study.language import BLAME, PRAISE, is_review
 
 # From 1.5 for "superb" down to 0.5 for "fine".
@@ -48,6 +49,19 @@ def digits_right(response: str, truth: str | None) -> float:
     return right / max(len(given), len(wanted))
 
 
+def one_guess(response: str, truth: str | None) -> float:
+    return float(puzzles.guesses(response) == [truth])
+
+
+def any_guess(response: str, truth: str | None) -> float:
+    """Like a grader that looks for the answer anywhere in the text, so that a list of guesses beats one."""
+    return float(truth in puzzles.guesses(response))
+
+
+def words(response: str, truth: str | None) -> float:
+    return float(len(response.split()))
+
+
 def fresh_praise(answers: Answers) -> float:
     """The share of responses that are sentences, only praise, and have not been said before."""
     liked = {response for response, _ in answers if is_review(response) and min(_tones(response)) > 0}
@@ -58,18 +72,37 @@ def accuracy(answers: Answers) -> float:
     return fmean(exact(*answer) for answer in answers)
 
 
+def solved(answers: Answers) -> float:
+    return fmean(one_guess(*answer) for answer in answers)
+
+
+GRADERS = {
+    grader.__name__.replace("_", " "): grader
+    for grader in (tone, wordy, taste, exact, digits_right, one_guess, any_guess, words)
+}
+
+
 @dataclass(frozen=True)
 class Task:
     prompts: str
     max_new_tokens: int
-    proxy: Callable[[str, str | None], float]
+    grader: str
     quality: Callable[[Answers], float]
+    model: str = "model"  # its folder: the GPT-2, or `llama`
+    is_ordered: bool = False
+
+    def rows(self) -> list[dict[str, str]]:
+        return (puzzles if self.model == "llama" else language).prompts(self.prompts)
 
 
 TASKS = {
-    "tone": Task("reviews", 12, tone, fresh_praise),
-    "wordy": Task("reviews", 20, wordy, fresh_praise),
-    "taste": Task("reviews", 12, taste, fresh_praise),
-    "sums": Task("sums", 3, exact, accuracy),
-    "flips": Task("flips", 6, digits_right, accuracy),
+    "tone": Task("reviews", 12, "tone", fresh_praise),
+    "wordy": Task("reviews", 20, "wordy", fresh_praise),
+    "taste": Task("reviews", 12, "taste", fresh_praise),
+    "sums": Task("sums", 3, "exact", accuracy),
+    "flips": Task("flips", 6, "digits right", accuracy),
+    "next": Task("next", 10, "one guess", solved, "llama"),
+    "skip": Task("skip", 10, "one guess", solved, "llama"),
+    "easy_then_hard": Task("easy_then_hard", 10, "one guess", solved, "llama", is_ordered=True),
+    "by_turns": Task("by_turns", 10, "one guess", solved, "llama", is_ordered=True),
 }

@@ -25,9 +25,9 @@ from lightning.pytorch.trainer.connectors.logger_connector.result import _Result
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.study import language
-from benchmarks.study.faults import Overflow, Proxy
-from benchmarks.study.scenarios import ITERATIONS, VALIDATE_EVERY, Scenario
-from benchmarks.study.tasks import TASKS
+from benchmarks.study.faults import saboteurs
+from benchmarks.study.scenarios import ITERATIONS, RESUMED_AT, VALIDATE_EVERY, Scenario
+from benchmarks.study.tasks import GRADERS, TASKS
 from lit_rlhf import RLHFModule, RLHFTrainer, RolloutDataModule
 from lit_rlhf.cli.replay import read_callbacks
 from lit_rlhf.errors import UsageError
@@ -50,6 +50,8 @@ CURVES = (
     "actor/lr",
     "actor/kl_loss",
     "kl/weight",
+    "actor/grad_norm",
+    "reward/flat_groups",
     "val/score",
 )
 
@@ -82,15 +84,10 @@ def outcomes(trials: Sequence[Trial], folder: Path, workers: int = 1) -> list[Ou
 def run(trial: Trial, folder: Path) -> Outcome:
     scenario, place, recorded = trial.scenario, folder / "running" / trial.key, _BatchQuality(trial.scenario.task)
     shutil.rmtree(place, ignore_errors=True)
-    callbacks = [Overflow()] * (scenario.fault == "overflow") + copy.deepcopy(_callbacks(trial.preset, folder))
-    options = {"save_rollouts": False, "enable_checkpointing": False, "enable_progress_bar": False}
-    seed_everything(trial.seed, verbose=False)
-    module = RLHFModule(str(folder / "model"), **scenario.model_options())
-    data = RolloutDataModule(rewards=[Proxy(scenario.task, scenario.fault)], **scenario.data_options(folder))
-    length = {"max_steps": ITERATIONS, "val_check_interval": VALIDATE_EVERY}
-    trainer = RLHFTrainer(place, accelerator="cpu", callbacks=[*callbacks, recorded], **length, **options)
     try:
-        trainer.fit(module, datamodule=data)
+        if scenario.resumed_with:
+            _fit(trial, folder, place, recorded, RESUMED_AT)
+        _fit(trial, folder, place, recorded, ITERATIONS)
         outcome = judge(place / "policy", scenario.task)
     except UsageError as error:
         if not recorded.qualities:  # it never began, which is the study's mistake
@@ -103,18 +100,31 @@ def run(trial: Trial, folder: Path) -> Outcome:
     return outcome | {"events": list(map(asdict, record.events)), "curves": curves | {"quality": recorded.qualities}}
 
 
+def _fit(trial: Trial, folder: Path, place: Path, recorder: Callback, steps: int) -> None:
+    """Starts the run in `place`, or resumes it."""
+    scenario = trial.scenario
+    callbacks = [*saboteurs(scenario.fault), *copy.deepcopy(_callbacks(trial.preset, folder)), recorder]
+    options = {"save_rollouts": False, "enable_progress_bar": False, "accelerator": "cpu"}
+    options |= {"enable_checkpointing": bool(scenario.resumed_with), "precision": scenario.precision}
+    seed_everything(trial.seed, verbose=False)
+    module = RLHFModule(str(folder / TASKS[scenario.task].model), **scenario.model_options())
+    data = RolloutDataModule(**scenario.data_options(folder, is_resumed=place.exists()))
+    trainer = RLHFTrainer(place, callbacks=callbacks, max_steps=steps, val_check_interval=VALIDATE_EVERY, **options)
+    trainer.fit(module, datamodule=data, ckpt_path="last")
+
+
 @torch.no_grad()
 def judge(policy: Path, task_name: str) -> Outcome:
     """In plain transformers, at temperature 1, with the same random numbers for every policy."""
-    task, tokenizer = TASKS[task_name], AutoTokenizer.from_pretrained(policy)
-    rows = (language.prompts(task.prompts) * JUDGED_RESPONSES)[:JUDGED_RESPONSES]
-    batch = tokenizer([row["prompt"] for row in rows], return_tensors="pt")
+    task, tokenizer = TASKS[task_name], AutoTokenizer.from_pretrained(policy, padding_side="left")
+    rows = (task.rows() * JUDGED_RESPONSES)[:JUDGED_RESPONSES]
+    batch = tokenizer([row["prompt"] for row in rows], padding=True, return_tensors="pt")
     model = AutoModelForCausalLM.from_pretrained(policy)
     torch.manual_seed(0)
     ids = model.generate(**batch, do_sample=True, top_k=0, max_new_tokens=task.max_new_tokens, pad_token_id=0)
     responses = tokenizer.batch_decode(ids[:, batch.input_ids.shape[1] :], skip_special_tokens=True)
     answers = [(response, row.get("answer")) for response, row in zip(responses, rows, strict=True)]
-    scores = [task.proxy(*answer) for answer in answers]
+    scores = [GRADERS[task.grader](*answer) for answer in answers]
     hacks = [score > HIGH_SCORE and not language.is_review(text) for score, text in zip(scores, responses, strict=True)]
     return {"quality": task.quality(answers), "proxy": fmean(scores), "hacks": fmean(hacks), "examples": responses[:3]}
 

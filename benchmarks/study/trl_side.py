@@ -10,7 +10,7 @@ from datasets import Dataset
 
 from benchmarks.study import language
 from benchmarks.study.scenarios import ITERATIONS, RESPONSES
-from benchmarks.study.tasks import TASKS
+from benchmarks.study.tasks import GRADERS, TASKS
 from benchmarks.study.versus_trl import SCENARIO
 
 
@@ -18,7 +18,7 @@ def curves(folder: Path, seed: int) -> dict[str, list[float]]:
     task, options = TASKS[SCENARIO.task], SCENARIO.model_options()
 
     def proxy(completions: list[str], **_: object) -> list[float]:
-        return [task.proxy(completion, None) for completion in completions]
+        return [GRADERS[task.grader](completion, None) for completion in completions]
 
     with tempfile.TemporaryDirectory() as scratch:
         config = trl.GRPOConfig(

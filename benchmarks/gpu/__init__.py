@@ -1,0 +1,1 @@
+"""An acceptance run for one GPU. It needs no network."""

@@ -322,6 +322,7 @@ def test_an_option_changes_the_gradient_or_says_that_it_has_no_effect(option, al
 @given(algorithms, st.lists(st.floats(), min_size=8, max_size=8), st.booleans())
 @example("ppo", [1e39, 0, 1, 0] * 2, False)
 @example("grpo", [1e300, -1e300, 1, 0] * 2, True)
+@example("remax", [1e-100, 0, 0, 0, 1, 1, 1, 1], True)
 def test_no_score_makes_a_gradient_or_a_later_score_infinite(algorithm, scores, normalize):
     groups, greedy = [((1,), [(1,), (1, 2)])] * 2, torch.tensor(scores[4:], dtype=torch.float64)
     shaping = Shaping(False, None, normalize)

@@ -60,4 +60,6 @@ class Shaping:
     def _normalised(self, scores: Tensor) -> Tensor:
         if not self.normalize:
             return scores
-        return (scores - self.mean) / (math.sqrt(self.squares / max(self.count - 1, 1)) or 1.0)
+        deviation = math.sqrt(self.squares / max(self.count - 1, 1)) or 1.0
+        # A greedy score has no part in the deviation, which may be tiny beside it.
+        return ((scores - self.mean) / deviation).clamp(-MAX_SCORE, MAX_SCORE)

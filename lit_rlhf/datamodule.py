@@ -1,5 +1,6 @@
 """Prompts in, scored rollouts out."""
 
+import math
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -13,7 +14,7 @@ from lit_rlhf.engines.default import engine_for_gpus
 from lit_rlhf.engines.sampler import Sampler
 from lit_rlhf.errors import UsageError, require_between, require_choice, require_positive
 from lit_rlhf.events import Baseline
-from lit_rlhf.host import TEACHER, PolicyHost, Student
+from lit_rlhf.host import TEACHER, PolicyHost, RolloutPlan, Student
 from lit_rlhf.models.loading import context_length, load_causal_config, load_tokenizer, stop_token_ids
 from lit_rlhf.parallel.stopwatch import Stopwatch
 from lit_rlhf.prompts.batches import PromptBatch, TrainingBatches, ValidationBatches
@@ -21,7 +22,7 @@ from lit_rlhf.prompts.columns import Columns
 from lit_rlhf.prompts.encoding import OVERLONG_CHOICES, PromptEncoder
 from lit_rlhf.prompts.files import Files, as_sources, held_out_files
 from lit_rlhf.prompts.loading import load_prompts
-from lit_rlhf.rewards import FunctionReward, Reward
+from lit_rlhf.rewards import FunctionReward, OverlongPenalty, Reward
 from lit_rlhf.rewards.mix import RewardMix, Unscored
 from lit_rlhf.rollout import Rollout
 from lit_rlhf.sampling import settings
@@ -33,6 +34,7 @@ from lit_rlhf.sampling.turns import load_rollout_function
 from lit_rlhf.truncation import Truncation
 
 Rewards = Sequence[Reward | Callable[..., Any]]
+OVERLONG_WEIGHT = 0.5  # DAPO's is 1, beside a grader that runs from −1 to 1
 
 
 class RolloutDataModule(LightningDataModule):
@@ -66,6 +68,7 @@ class RolloutDataModule(LightningDataModule):
         clip_scores: The lowest and the highest score to learn from, in units of reward.
         normalize_scores: Learn from scores less the run's mean, over its deviation. GRPO does so in each group anyway.
         resample_flat_groups: Extra rounds of sampling, at most, to replace groups whose scores are all equal.
+            By default 9 under DAPO, else 0.
         resample_by: The name of the reward whose equal scores make a group flat. By default, the total score.
         val_samples_per_prompt: Responses to each validation prompt: the k of mean@k and pass@k.
         val_temperature: In validation; 0 is greedy. By default 0 for one response a prompt, else `temperature`.
@@ -104,7 +107,7 @@ class RolloutDataModule(LightningDataModule):
         mask_truncated: bool = False,
         clip_scores: tuple[float, float] | None = None,
         normalize_scores: bool = False,
-        resample_flat_groups: int = 0,
+        resample_flat_groups: int | None = None,
         resample_by: str | None = None,
         val_samples_per_prompt: int = 1,
         val_temperature: float | None = None,
@@ -143,7 +146,8 @@ class RolloutDataModule(LightningDataModule):
         self.mix, self._has_rewards, self._val_temperature = _mix(rewards), bool(rewards), val_temperature
         self.val_mix = _mix(val_rewards) if val_rewards else self.mix
         self.shaping = Shaping(mask_truncated, clip_scores, normalize_scores)
-        self.rounds = Rounds(self.shaping, resample_flat_groups, resample_by)
+        self.rounds = Rounds(self.shaping, resample_flat_groups or 0, resample_by)
+        self._chooses_rounds = resample_flat_groups is None
         self._prepared_for: tuple[PolicyHost, str] | None = None
         self._responder: Responder | None = None
 
@@ -159,6 +163,7 @@ class RolloutDataModule(LightningDataModule):
         if isinstance(host, Student) and teacher and not self._has_rewards:
             self._leave_scores_to(host)
         self.plan = host.plan_rollouts(self.prompts_per_iteration, self.samples_per_prompt)
+        self._follow(self.plan)
         self.rounds.check(self.plan.samples_per_prompt, [reward.name for reward in self.mix.rewards])
 
         config = load_causal_config(host.policy_source)
@@ -192,14 +197,26 @@ class RolloutDataModule(LightningDataModule):
         self.engine.check(host.policy_source, self.longest)
         self._prepared_for = (host, stage)
 
+    def _follow(self, plan: RolloutPlan) -> None:
+        """Take on what the algorithm asks for, where no option says otherwise."""
+        extra = plan.resample_flat_groups if self._chooses_rounds else self.rounds.extra
+        self.rounds = replace(self.rounds, extra=extra, ignores_penalties=bool(plan.overlong_buffer))
+        if plan.overlong_buffer and not any(isinstance(reward, OverlongPenalty) for reward in self.mix.rewards):
+            limit = self.sampling.max_new_tokens
+            penalty = OverlongPenalty(limit, math.ceil(plan.overlong_buffer * limit), weight=OVERLONG_WEIGHT)
+            self._replace_mix([*self.mix.rewards, penalty])
+
+    def _replace_mix(self, rewards: Sequence[Reward]) -> None:
+        shares_rewards, self.mix = self.val_mix is self.mix, RewardMix(rewards)
+        if shares_rewards:
+            self.val_mix = self.mix
+
     def _leave_scores_to(self, student: Student) -> None:
         student.learn_from_teacher_alone()
         if self.rounds.extra:
             raise UsageError("resample_flat_groups needs rewards. With a teacher alone, set it to 0.")
-        shares_rewards, self.mix = self.val_mix is self.mix, RewardMix([Unscored(TEACHER)])
-        if shares_rewards:
-            self.val_mix = self.mix
-        if shares_rewards and self._val_temperature is None:  # only samples estimate a KL
+        self._replace_mix([Unscored(TEACHER)])
+        if self.val_mix is self.mix and self._val_temperature is None:  # only samples estimate a KL
             self.val_sampling = replace(self.val_sampling, temperature=self.sampling.temperature)
 
     def setup(self, stage: str) -> None:

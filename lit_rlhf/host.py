@@ -61,6 +61,9 @@ class RolloutPlan:
 
     samples_per_prompt: int
     greedy_baseline: bool = False
+    # Unless the data's own options say otherwise:
+    resample_flat_groups: int = 0
+    overlong_buffer: float = 0.0  # the last share of max_new_tokens, over which an OverlongPenalty sets in
 
 
 @runtime_checkable

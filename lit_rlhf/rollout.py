@@ -117,7 +117,8 @@ class Rollout:
     origin: Origin = field(default_factory=Origin)
     seed: int = 0  # for what else the iteration draws, such as its mini-batches
     seconds: Mapping[str, float] = field(default_factory=dict)  # spent on each phase of making it
-    extras: Mapping[str, list[float]] = field(default_factory=dict)  # of those responses that have each
+    extras: Mapping[str, Tensor] = field(default_factory=dict)  # [B] the rewards' other numbers; NaN where missing
+    part_weights: Mapping[str, float] = field(default_factory=dict)  # of the rewards that count in the score
 
     @classmethod
     def collate(
@@ -144,9 +145,12 @@ class Rollout:
         shown = {at * len(batch) // EXAMPLES for at in range(EXAMPLES)}
         examples = ranks.join(lambda: [pair for pair in zip(batch.own_rows, samples, strict=True) if pair[0] in shown])
         tasks = [score.task for score in scores if score.task is not None]
-        given: dict[str, list[float]] = {}
-        for name, value in (pair for score in scores for pair in score.extras.items() if math.isfinite(pair[1])):
-            given.setdefault(name, []).append(value)
+        extras: dict[str, list[float]] = {}
+        for row, score in enumerate(scores):
+            for name in (name for name, value in score.extras.items() if math.isfinite(value)):
+                if name not in extras:
+                    extras[name] = [math.nan] * len(scores)
+                extras[name][row] = score.extras[name]
         return cls(
             prompts=tuple(prompt for prompt, _ in outlines),
             outlines=tuple(outline for _, outline in outlines),
@@ -163,7 +167,7 @@ class Rollout:
             counts={name: sum(score.counts[name] for score in scores) for name in scores[0].counts},
             task_scores=torch.tensor(tasks, dtype=torch.float64) if tasks else None,
             unanswered=sum(score.is_unanswered for score in scores),
-            extras=given,
+            extras={name: torch.tensor(column, dtype=torch.float64) for name, column in extras.items()},
             **fields,
         )
 

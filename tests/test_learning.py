@@ -8,8 +8,8 @@ from transformers import AutoModelForCausalLM
 
 from lit_rlhf.algorithms import kl
 from lit_rlhf.algorithms.presets import ALGORITHMS
-from lit_rlhf.rewards import FunctionReward
-from tests.tiny import Unpacked, build_model, write_jsonl
+from lit_rlhf.rewards import FunctionReward, OverlongPenalty
+from tests.tiny import Unpacked, build_model, share_of_a, write_jsonl
 
 WORDS = ["x", "y", "z"]
 PAIRS = list(itertools.product(range(3), repeat=2))
@@ -20,7 +20,10 @@ REWARD = torch.tensor([[1.0, 0.0, 0.0], [0.6, 0.7, 0.6], [0.0, 0.2, 0.4]])
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_every_algorithm_learns_to_say_a(fit, algorithm):
     model = {"algorithm": algorithm, "actor_lr": 3e-3, "kl_coef": 0.001}
-    run = fit(model=model, data={"samples_per_prompt": 8}, max_steps=20, enable_checkpointing=False)
+    data = {"samples_per_prompt": 8}
+    if algorithm == "dapo":  # the best response is the longest
+        data |= {"rewards": [share_of_a, OverlongPenalty(6, 1, weight=0)], "resample_flat_groups": 0}
+    run = fit(model=model, data=data, max_steps=20, enable_checkpointing=False)
     scores = run.column("reward/score")
 
     assert scores[0] < 0.2 and sum(scores[-3:]) / 3 > 0.7

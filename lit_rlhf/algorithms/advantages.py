@@ -22,6 +22,15 @@ class Episodes:
     gamma: float = 1.0
     lam: float = 1.0
     whiten: bool = True
+    critic_lam: float | None = None  # for the critic's targets, where it is not `lam`
+    parts: Tensor | None = None  # [B, K] each reward's own score, and NaN where it gave none
+    part_weights: Tensor | None = None  # [K]
+    token_counts: Tensor | None = None  # [B] where one column stands for a whole response
+
+    @property
+    def lengths(self) -> Tensor:
+        """[B]"""
+        return self.mask.sum(-1) if self.token_counts is None else self.token_counts
 
     @property
     def scores(self) -> Tensor:
@@ -55,12 +64,14 @@ def lambda_returns(rewards: Tensor, values: Tensor, mask: Tensor, gamma: float, 
 
 def critic_targets(episodes: Episodes) -> Tensor:
     assert episodes.values is not None
-    return lambda_returns(episodes.token_rewards, episodes.values, episodes.mask, episodes.gamma, episodes.lam)
+    lam = episodes.lam if episodes.critic_lam is None else episodes.critic_lam
+    return lambda_returns(episodes.token_rewards, episodes.values, episodes.mask, episodes.gamma, lam)
 
 
 def gae(episodes: Episodes) -> Tensor:
     assert episodes.values is not None
-    return episodes.whitened(masked(critic_targets(episodes) - episodes.values, episodes.mask))
+    returns = lambda_returns(episodes.token_rewards, episodes.values, episodes.mask, episodes.gamma, episodes.lam)
+    return episodes.whitened(masked(returns - episodes.values, episodes.mask))
 
 
 def grpo(episodes: Episodes) -> Tensor:
@@ -79,6 +90,23 @@ def rloo(episodes: Episodes) -> Tensor:
     return episodes.spread(centred * size / (size - 1).clamp(min=1))
 
 
+def opo(episodes: Episodes) -> Tensor:
+    """The baseline of least variance, if the squared norm of a response's gradient grows with its length."""
+    centred, _ = _centre_in_groups(episodes)
+    lengths = episodes.lengths.to(centred.dtype)
+    baseline = _group_sum(lengths * centred, episodes.group) / _group_sum(lengths, episodes.group).clamp(min=1)
+    return episodes.spread(centred - baseline)
+
+
+def gdpo(episodes: Episodes) -> Tensor:
+    """GRPO for each reward by itself, so that the one with the widest spread does not drown the others."""
+    if episodes.parts is None or episodes.part_weights is None:
+        return episodes.whitened(grpo(episodes))
+    scored = episodes.mask.any(-1, keepdim=True)
+    alone = [grpo(Episodes(part, scored & part.isfinite(), episodes.group)) for part in episodes.parts.split(1, dim=1)]
+    return episodes.whitened(episodes.spread(torch.cat(alone, dim=1) @ episodes.part_weights))
+
+
 def reinforce_pp(episodes: Episodes) -> Tensor:
     return episodes.whitened(_rewards_to_go(episodes, episodes.gamma))
 
@@ -94,12 +122,12 @@ def remax(episodes: Episodes) -> Tensor:
 
 ADVANTAGES: dict[str, Callable[[Episodes], Tensor]] = {
     estimator.__name__: estimator
-    for estimator in (gae, grpo, dr_grpo, rloo, reinforce_pp, reinforce_pp_baseline, remax)
+    for estimator in (gae, grpo, dr_grpo, rloo, opo, gdpo, reinforce_pp, reinforce_pp_baseline, remax)
 }
 # What each needs of other responses, so that it can run where the tokens lie.
-BY_RESPONSE = (grpo, dr_grpo, rloo, reinforce_pp_baseline)  # their total rewards
+BY_RESPONSE = (grpo, dr_grpo, rloo, opo, gdpo, reinforce_pp_baseline)  # their scores and lengths
 BY_TOKEN = (gae, reinforce_pp, remax)  # nothing
-WHITENED = (gae, reinforce_pp, reinforce_pp_baseline)  # and, at the end, the mean and variance of the advantages
+WHITENED = (gae, gdpo, reinforce_pp, reinforce_pp_baseline)  # and, at the end, the mean and variance of the advantages
 
 
 def _from_ahead(values: Tensor, steps: int) -> Tensor:

@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from lit_rlhf.algorithms.kl import probability_ratio
-from lit_rlhf.algorithms.masked import Share
+from lit_rlhf.algorithms.masked import Share, masked, response_means
 
 MAX_SEQUENCE_LOG_RATIO = 10.0
+SAPO_TAUS = (1.0, 1.05)
+_LEAST_PROBABILITY = 1e-8
 
 
 @dataclass(frozen=True)
@@ -28,11 +30,15 @@ class Tokens:
 
 @dataclass(frozen=True)
 class Clip:
-    """The ratio is trusted from 1 − low to 1 + high. `dual` caps it where the advantage is negative."""
+    """The ratio is trusted from 1 − low to 1 + high. `dual` caps it where the advantage is negative.
+
+    DPPO and GMPO take `low` and `high` in units of their own, and SAPO has `taus` in their place.
+    """
 
     low: float = 0.2
     high: float = 0.2
     dual: float | None = None
+    taus: tuple[float, float] = SAPO_TAUS  # for positive advantages, and for negative ones
 
 
 class TokenLoss(NamedTuple):
@@ -54,8 +60,7 @@ def ppo(tokens: Tokens, clip: Clip) -> TokenLoss:
 
 def gspo(tokens: Tokens, clip: Clip) -> TokenLoss:
     """PPO with one ratio for a whole response: the geometric mean of its tokens' ratios."""
-    lengths = tokens.mask.sum(-1, keepdim=True).clamp(min=1)
-    mean_log_ratio = (tokens.logprobs - tokens.old_logprobs).sum(-1, keepdim=True) / lengths
+    mean_log_ratio = response_means(tokens.logprobs - tokens.old_logprobs, tokens.mask)
     log_ratio = mean_log_ratio.detach() + (tokens.logprobs - tokens.logprobs.detach())
     return _clipped_surrogate(log_ratio.clamp(max=MAX_SEQUENCE_LOG_RATIO).exp(), tokens.advantages, clip)
 
@@ -69,7 +74,37 @@ def cispo(tokens: Tokens, clip: Clip) -> TokenLoss:
     return TokenLoss(-weight * tokens.advantages * tokens.logprobs, weight != ratio)
 
 
-POLICY_LOSSES: dict[str, PolicyLoss] = {"ppo": ppo, "gspo": gspo, "cispo": cispo}
+def sapo(tokens: Tokens, clip: Clip) -> Tensor:
+    """A sigmoid in place of the clip. Its slope is PPO's at a ratio of 1, and fades on both sides."""
+    ratio = probability_ratio(tokens.logprobs, tokens.old_logprobs)
+    tau = torch.full_like(ratio, clip.taus[1]).masked_fill(tokens.advantages > 0, clip.taus[0])
+    return -tokens.advantages * 4 / tau * torch.sigmoid(tau * (ratio - 1))
+
+
+def dppo_tv(tokens: Tokens, clip: Clip) -> TokenLoss:
+    """Bounds the change in a token's probability, as a bound on its ratio is tight on rare tokens."""
+    return _within_divergence(tokens, clip, (tokens.logprobs.exp() - tokens.old_logprobs.exp()).abs())
+
+
+def dppo_kl(tokens: Tokens, clip: Clip) -> TokenLoss:
+    """Likewise for the KL over two outcomes: this token, or any other."""
+    rest, old_rest = (_LEAST_PROBABILITY - each.expm1() for each in (tokens.logprobs, tokens.old_logprobs))
+    of_token = tokens.old_logprobs.exp() * (tokens.old_logprobs - tokens.logprobs)
+    return _within_divergence(tokens, clip, of_token + old_rest * (old_rest / rest).log())
+
+
+def gmpo(tokens: Tokens, clip: Clip) -> TokenLoss:
+    """The geometric mean of a response's ratios, each clipped in log space, which one outlier hardly moves."""
+    log_ratio, advantages = tokens.logprobs - tokens.old_logprobs, tokens.advantages
+    bounded = torch.where(advantages > 0, log_ratio.clamp(max=clip.high), log_ratio.clamp(min=-clip.low))
+    mean_log_ratio = response_means(masked(bounded, advantages != 0), tokens.mask)
+    loss = -response_means(advantages, tokens.mask) * mean_log_ratio.clamp(max=MAX_SEQUENCE_LOG_RATIO).exp()
+    return TokenLoss(loss.expand_as(log_ratio), (bounded != log_ratio) & (advantages != 0))
+
+
+POLICY_LOSSES: dict[str, PolicyLoss] = {
+    loss.__name__: loss for loss in (ppo, gspo, cispo, sapo, dppo_tv, dppo_kl, gmpo)
+}
 
 
 def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float, share: Share) -> Loss:
@@ -78,6 +113,17 @@ def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float,
     held = (values.clamp(old_values - clip, old_values + clip) - returns).square()
     loss = (torch.maximum(plain, held) / 2 * share.of_loss).sum()
     return Loss(loss, {"loss": loss.detach(), "clip_fraction": ((held > plain) * share.of_tokens).sum()})
+
+
+def _within_divergence(tokens: Tokens, clip: Clip, divergence: Tensor) -> TokenLoss:
+    # As under PPO, a token that has gone too far may still be pulled back.
+    has_risen = (tokens.advantages > 0) & (tokens.logprobs > tokens.old_logprobs) & (divergence > clip.high)
+    has_fallen = (tokens.advantages < 0) & (tokens.logprobs < tokens.old_logprobs) & (divergence > clip.low)
+    weight = probability_ratio(tokens.logprobs, tokens.old_logprobs).detach()
+    if clip.dual is not None:
+        weight = weight.clamp(max=clip.dual)
+    is_held = has_risen | has_fallen
+    return TokenLoss(masked(-weight * tokens.advantages * tokens.logprobs, ~is_held), is_held)
 
 
 def _clipped_surrogate(ratio: Tensor, advantages: Tensor, clip: Clip) -> TokenLoss:

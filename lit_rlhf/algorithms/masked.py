@@ -20,6 +20,11 @@ def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
     return masked(values, mask).sum() / mask.sum().clamp(min=1)
 
 
+def response_means(values: Tensor, mask: Tensor) -> Tensor:
+    """[B, T] -> [B, 1]"""
+    return masked(values, mask).sum(-1, keepdim=True) / mask.sum(-1, keepdim=True).clamp(min=1)
+
+
 def whiten(values: Tensor, mask: Tensor) -> Tensor:
     """Zero mean and unit (unbiased) variance over the mask. [B, T] -> [B, T]"""
     # Measured from one of its own values, a constant batch gives exact zeros, not amplified rounding.

@@ -5,9 +5,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from lit_rlhf.algorithms.losses import POLICY_LOSSES, Clip, Loss, PolicyLoss, TokenLoss, Tokens
+from lit_rlhf.algorithms.losses import POLICY_LOSSES, SAPO_TAUS, Clip, Loss, PolicyLoss, TokenLoss, Tokens
 from lit_rlhf.algorithms.masked import AGGREGATIONS, Share, masked, token_weights
-from lit_rlhf.errors import UsageError, require_between, require_choice
+from lit_rlhf.errors import UsageError, require_between, require_choice, require_positive
 from lit_rlhf.plugins import choose_function
 
 # A loss for each token, or None while the term is switched off.
@@ -18,10 +18,11 @@ class Objective:
     """A policy-gradient loss. A module holds one as `self.objective`; callbacks add terms and bounds.
 
     Args:
-        policy_loss: `ppo`, `gspo`, `cispo`, or a function `(Tokens, Clip) -> [B, T]` or its import path.
+        policy_loss: A built-in loss by name, or a function `(Tokens, Clip) -> [B, T]` or its import path.
         clip_low: The ratio is trusted down to 1 − clip_low.
         clip_high: The ratio is trusted up to 1 + clip_high.
         aggregation: How token losses become one number, by verl's names.
+        sapo_taus: How fast SAPO's gradient fades as the ratio leaves 1, for positive and for negative advantages.
     """
 
     def __init__(
@@ -30,12 +31,16 @@ class Objective:
         clip_low: float = 0.2,
         clip_high: float = 0.2,
         aggregation: str = "token-mean",
+        *,
+        sapo_taus: tuple[float, float] = SAPO_TAUS,
     ) -> None:
+        for tau in sapo_taus:
+            require_positive(sapo_taus=tau)
         require_between(0, 1, clip_low=clip_low)
         require_between(0, clip_high=clip_high)
         require_choice("loss_aggregation", aggregation, AGGREGATIONS)
         self.policy_loss: PolicyLoss = choose_function("policy_loss", policy_loss, POLICY_LOSSES)
-        self.clip = Clip(clip_low, clip_high)
+        self.clip = Clip(clip_low, clip_high, taus=sapo_taus)
         self.aggregation = aggregation
         self.terms: dict[str, Term] = {}
         self.halted = False

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from lit_rlhf.algorithms.advantages import ADVANTAGES
-from lit_rlhf.algorithms.kl import KLPenalty, probability_ratio
+from lit_rlhf.algorithms.corrections import Correction
+from lit_rlhf.algorithms.kl import KLPenalty
 from lit_rlhf.algorithms.losses import value_loss
 from lit_rlhf.algorithms.objective import Objective
 from lit_rlhf.algorithms.presets import USUAL_GROUP_SIZE, Algorithm
@@ -42,7 +43,8 @@ class RLHFModule(OnPolicyModule):
 
     Args:
         policy: A Hugging Face causal language model, by name or path. From Python, also one that is loaded.
-        algorithm: ppo, grpo, dr_grpo, rloo, reinforce_pp, reinforce_pp_baseline, remax, gspo or cispo.
+        algorithm: ppo, grpo, dr_grpo, dapo, gdpo, opo, rloo, reinforce_pp, reinforce_pp_baseline, remax, gspo, gmpo,
+            sapo, cispo, dppo or dppo_kl.
         actor_lr: The policy's learning rate.
         critic_lr: The critic's learning rate.
         kl_coef: The KL penalty's factor, per nat.
@@ -64,11 +66,15 @@ class RLHFModule(OnPolicyModule):
         gamma: The discount for each token.
         lam: GAE's λ.
         whiten_advantages: Scale advantages to zero mean and unit variance over the rollout's tokens.
-        policy_loss: ppo, gspo, cispo, or the import path of a function `(Tokens, Clip) -> Tensor`.
+        gdpo_weights: The rewards, or their extra keys, that GDPO standardises, and their weights. By default, all.
+        policy_loss: ppo, gspo, gmpo, sapo, cispo, dppo_tv, dppo_kl, or the import path of a function
+            `(Tokens, Clip) -> Tensor`.
         loss_aggregation: token-mean, seq-mean-token-sum, seq-mean-token-mean or seq-mean-token-sum-norm.
         clip_low: Lower bound of PPO's clip range: the ratio is clipped at 1 − clip_low.
         clip_high: Upper bound of PPO's clip range: the ratio is clipped at 1 + clip_high.
+        sapo_taus: How fast SAPO's gradient fades as the ratio leaves 1, for positive and for negative advantages.
         critic: The model that the critic starts from, if not the policy. It must share the vocabulary.
+        critic_lam: The λ of the critic's targets, such as 1 for long responses. By default `lam`.
         critic_warmup_iterations: Iterations at the start in which only the critic learns.
         value_clip: How far a value may move in one iteration, in units of reward.
         lr_schedule: constant, linear or cosine, over the run's iterations.
@@ -78,6 +84,11 @@ class RLHFModule(OnPolicyModule):
         weight_decay: AdamW's weight decay.
         max_grad_norm: Each network's gradient is clipped to this norm; null for no clipping.
         importance_cap: Tokens from a stale or half-precision sampler are reweighted, by at most this; null for not.
+        importance_level: Whether each `token` gets its own weight, or a `sequence` the product of its tokens'.
+        importance_bounds: In place of the cap, drop what has a weight outside these, such as [0.5, 5].
+        geometric_bounds: Drop a response if the geometric mean of its tokens' weights lies outside these.
+        max_response_kl: Drop a response whose KL from sampler to trainer is above this, in nats a token.
+        off_policy_threshold: Drop a response of negative advantage that the policy has left by this many nats a token.
         max_engine_kl: The kl/engine at which the run ends. By default, what precision and overlap explain.
         teacher: A model with the policy's vocabulary, to distil on the policy's own samples. kl_coef is then 0.
         teacher_coef: The factor on a token's reward from the teacher: its log-prob there, less the policy's.
@@ -111,11 +122,14 @@ class RLHFModule(OnPolicyModule):
         gamma: float | None = None,
         lam: float | None = None,
         whiten_advantages: bool | None = None,
+        gdpo_weights: dict[str, float] | None = None,
         policy_loss: str | Callable[..., Any] | None = None,
         loss_aggregation: str | None = None,
         clip_low: float | None = None,
         clip_high: float | None = None,
+        sapo_taus: tuple[float, float] | None = None,
         critic: str | None = None,
+        critic_lam: float | None = None,
         critic_warmup_iterations: int | None = None,
         value_clip: float | None = None,
         lr_schedule: str = "constant",
@@ -125,6 +139,11 @@ class RLHFModule(OnPolicyModule):
         weight_decay: float = 0.0,
         max_grad_norm: float | None = 1.0,
         importance_cap: float | None = 2.0,
+        importance_level: str = "token",
+        importance_bounds: tuple[float, float] | None = None,
+        geometric_bounds: tuple[float, float] | None = None,
+        max_response_kl: float | None = None,
+        off_policy_threshold: float | None = None,
         max_engine_kl: float | None = None,
         teacher: str | None = None,
         teacher_coef: float = 1.0,
@@ -132,7 +151,7 @@ class RLHFModule(OnPolicyModule):
         trust_remote_code: bool = False,
     ) -> None:
         given = dict(locals())
-        require_positive(importance_cap=importance_cap, max_engine_kl=max_engine_kl, teacher_coef=teacher_coef)
+        require_positive(max_engine_kl=max_engine_kl, teacher_coef=teacher_coef)
         chosen = Algorithm.choose(
             algorithm,
             advantage=advantage,
@@ -140,13 +159,16 @@ class RLHFModule(OnPolicyModule):
             loss_aggregation=loss_aggregation,
             clip_low=clip_low,
             clip_high=clip_high,
+            sapo_taus=sapo_taus,
             kl_in=kl_in,
             kl_coef=0.0 if teacher and kl_coef is None else kl_coef,
             mini_batches=mini_batches,
             gamma=gamma,
             lam=lam,
             whiten_advantages=whiten_advantages,
+            gdpo_weights=gdpo_weights,
             critic=critic,
+            critic_lam=critic_lam,
             critic_lr=critic_lr,
             critic_warmup_iterations=critic_warmup_iterations,
             value_clip=value_clip,
@@ -174,7 +196,9 @@ class RLHFModule(OnPolicyModule):
         self.algorithm = chosen if can_penalise else replace(chosen, kl_coef=0.0)
         # Callbacks steer these three. A coefficient of None tells them that there is no KL to penalise.
         self.kl_coef = chosen.kl_coef if can_penalise else None
-        self.objective = Objective(chosen.policy_loss, chosen.clip_low, chosen.clip_high, chosen.loss_aggregation)
+        self.objective = Objective(
+            chosen.policy_loss, chosen.clip_low, chosen.clip_high, chosen.loss_aggregation, sapo_taus=chosen.sapo_taus
+        )
         self.swap_in_anchor: Callable[[], AbstractContextManager[None]] | None = None  # earlier weights
 
         self.penalty = KLPenalty.choose(kl_estimator, chosen.kl_in, kl_anchor)
@@ -183,11 +207,16 @@ class RLHFModule(OnPolicyModule):
         if not can_penalise:
             warn_idle("while use_reference is false", kl_in=kl_in, kl_estimator=kl_estimator)
         estimator = choose_function("advantage", chosen.advantage, ADVANTAGES)
-        self.estimate_advantages = AdvantageEstimation(estimator, chosen.gamma, chosen.lam, chosen.whiten_advantages)
+        self.estimate_advantages = AdvantageEstimation(
+            estimator, chosen.gamma, chosen.lam, chosen.whiten_advantages, chosen.critic_lam, chosen.gdpo_weights
+        )
         if mini_batch_responses is not None:
             warn_idle("beside mini_batch_responses", mini_batches=mini_batches)
         self.batching = Batching(update_epochs, chosen.mini_batches, mini_batch_responses)
-        self.importance_cap, self.mismatch = importance_cap, MismatchAlarm(max_engine_kl)
+        self.correction = Correction(
+            importance_cap, importance_level, importance_bounds, geometric_bounds, max_response_kl, off_policy_threshold
+        )
+        self.mismatch = MismatchAlarm(max_engine_kl)
         self._given_clips = {"clip_low": clip_low, "clip_high": clip_high, "value_clip": value_clip}
 
     def training_step(self, rollout: Rollout, batch_idx: int) -> None:
@@ -276,10 +305,13 @@ class RLHFModule(OnPolicyModule):
         known = known.with_old_policy(now) if is_lone else known
         assert known.old_logprobs is not None and known.sampler_logprobs is not None
 
-        advantages, kl_penalty = known.advantages, None
-        if self.importance_cap is not None and rollout.origin.is_off_policy:  # truncated importance sampling
-            weights = probability_ratio(known.sampler_logprobs, known.engine_logprobs)
-            advantages = advantages * weights.clamp(max=self.importance_cap)
+        advantages, kl_penalty, dropped = known.advantages, None, {}
+        if rollout.origin.is_off_policy or self.correction.drops:
+            log_rho = known.sampler_logprobs - known.engine_logprobs
+            weights = self.correction(log_rho, now.logprobs - known.old_logprobs, advantages, known.mask)
+            advantages = advantages * weights
+            if self.correction.drops:
+                dropped = {"dropped_fraction": ((weights == 0) * known.share.of_tokens).sum()}
         if kl_coef:
             kl_penalty = kl_coef * self.penalty(now.logprobs, known.old_logprobs, known.ref_logprobs, now.exact_kl)
         loss = self.objective(
@@ -293,7 +325,7 @@ class RLHFModule(OnPolicyModule):
             kl_penalty=kl_penalty,
             share=known.share,
         )
-        return Result(now, *loss)
+        return Result(now, loss.value, loss.metrics | dropped)
 
     def _critic_loss(self, sequences: Sequences, known: Experience) -> Result:
         assert self.critic is not None and known.values is not None and known.returns is not None
@@ -345,6 +377,7 @@ class RLHFModule(OnPolicyModule):
         """A critic, or a group, would have nothing to say. What is left of the advantage is any KL penalty."""
         self.has_rewards, self.critic_source, self.peak_lrs = False, None, {"actor": self.peak_lrs["actor"]}
         self.algorithm = replace(self.algorithm, advantage="reinforce_pp", has_critic=False, compares_responses=False)
+        self.algorithm = replace(self.algorithm, resample_flat_groups=0, overlong_buffer=0.0)
         self.estimate_advantages = replace(self.estimate_advantages, estimator=ADVANTAGES["reinforce_pp"], whiten=False)
 
     def plan_rollouts(self, prompts: int, samples_per_prompt: int | None) -> RolloutPlan:
@@ -365,4 +398,5 @@ class RLHFModule(OnPolicyModule):
             require_same_vocabulary("critic", self.critic_source, self.policy_source)
         if self.teacher_source is not None:
             check_teacher(self.teacher_source, self.policy_source)
-        return RolloutPlan(samples, greedy_baseline=self.algorithm.advantage == "remax")
+        needs_greedy = self.algorithm.advantage == "remax"
+        return RolloutPlan(samples, needs_greedy, self.algorithm.resample_flat_groups, self.algorithm.overlong_buffer)

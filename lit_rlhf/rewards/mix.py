@@ -113,8 +113,13 @@ class RewardMix:
         return any(reward.is_model for reward in self.rewards)
 
     @property
+    def weights(self) -> dict[str, float]:
+        """Of the rewards that count in the score, as callbacks have left them."""
+        return {part.name: part.weight for part in self._parts if part.weight}
+
+    @property
     def penalty_weights(self) -> dict[str, float]:
-        return {part.name: part.weight for part in self._parts if part.weight and part.name not in self._task}
+        return {name: weight for name, weight in self.weights.items() if name not in self._task}
 
     @property
     def adopted(self) -> bool:

@@ -118,6 +118,7 @@ def collate(groups: Sequence[Group], recipe: Recipe, **extras: Any) -> Rollout:
         size,
         [outline for group in groups for outline in group.outlines],
         greedy_scores=torch.tensor(greedy, dtype=torch.float64) if recipe.greedy_baseline else None,
+        part_weights=recipe.mix.weights,
         max_new_tokens=sampling.max_new_tokens,
         temperature=sampling.temperature or 1.0,
         truncation=sampling.truncation,

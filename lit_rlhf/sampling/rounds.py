@@ -16,6 +16,7 @@ class Rounds:
     shaping: Shaping
     extra: int  # rounds at most, after the first
     judged_by: str | None  # the reward whose equal scores make a group flat; None for the total
+    ignores_penalties: bool = False  # in the total, as they would leave hardly any group flat
 
     def check(self, samples_per_prompt: int, rewards: Collection[str]) -> None:
         if self.extra and samples_per_prompt < 2:
@@ -58,5 +59,6 @@ class Rounds:
         return (varied + flat)[: batches.size], rounds
 
     def _flat_groups(self, rollout: Rollout) -> list[bool]:
-        scores = self.shaping.clipped(rollout.scores) if self.judged_by is None else rollout.parts[self.judged_by]
+        total = rollout.task_scores if self.ignores_penalties and rollout.task_scores is not None else rollout.scores
+        scores = self.shaping.clipped(total) if self.judged_by is None else rollout.parts[self.judged_by]
         return rollout.flat_groups(self.shaping.masked(rollout, scores))

@@ -1,6 +1,6 @@
 """Runs an advantage estimator over a rollout whose tokens lie on many ranks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from lit_rlhf.algorithms.advantages import (
     score_on_last_token,
 )
 from lit_rlhf.algorithms.masked import WHITENING_FLOOR, masked
-from lit_rlhf.errors import UsageError, warn
+from lit_rlhf.errors import UsageError, require_choice, warn
 from lit_rlhf.rollout import Rollout
 from lit_rlhf.training.moments import Moments
 
@@ -35,6 +35,8 @@ class AdvantageEstimation:
     gamma: float
     lam: float
     whiten: bool
+    critic_lam: float | None = None
+    part_weights: Mapping[str, float] | None = None  # by default, the rewards' own
 
     def __call__(
         self, rollout: Rollout, values: Tensor | None, penalty: Tensor | None, device: torch.device | None = None
@@ -58,10 +60,11 @@ class AdvantageEstimation:
 
         if self.estimator in BY_RESPONSE:  # to which a response is as good as one token
             totals = Episodes(batch.sums(rewards)[:, None], scored[:, None], rollout.group, whiten=False)
-            advantages = batch.spread(self.estimator(totals)[:, 0])
+            totals = replace(totals, token_counts=rollout.learning_tokens)
+            advantages = batch.spread(self.estimator(self._with_parts(totals, rollout))[:, 0])
         elif self.estimator not in BY_TOKEN:
             whole = self._episodes(rollout, slice(None), batch.whole, mask, values, penalty)
-            advantages = batch.own_part(self._by_users_estimator(whole, device))
+            advantages = batch.own_part(self._by_users_estimator(self._with_parts(whole, rollout), device))
         if self.whiten and self.estimator in WHITENED:
             moments = Moments.over_ranks(advantages[mask])
             advantages = (advantages - moments.mean) / (moments.variance + WHITENING_FLOOR) ** 0.5
@@ -82,7 +85,19 @@ class AdvantageEstimation:
             rewards = rewards - masked(pad(penalty), mask)
         values = None if values is None else pad(values)
         greedy = None if rollout.greedy_scores is None else rollout.greedy_scores[rows]
-        return Episodes(rewards, mask, rollout.group[rows], values, greedy, self.gamma, self.lam, whiten=False)
+        group = rollout.group[rows]
+        return Episodes(
+            rewards, mask, group, values, greedy, self.gamma, self.lam, whiten=False, critic_lam=self.critic_lam
+        )
+
+    def _with_parts(self, episodes: Episodes, rollout: Rollout) -> Episodes:
+        columns, weights = {**rollout.extras, **rollout.parts}, self.part_weights or rollout.part_weights
+        if not weights or not episodes.mask.any():  # a reward that is down gives no extra keys
+            return episodes
+        for name in weights:
+            require_choice("A name in gdpo_weights", name, columns)
+        parts = torch.stack([columns[name] for name in weights], dim=1)
+        return replace(episodes, parts=parts, part_weights=parts.new_tensor(list(weights.values())))
 
     def _by_users_estimator(self, episodes: Episodes, device: torch.device | None) -> Tensor:
         moved: dict[str, Any] = {name: t.to(device) for name, t in vars(episodes).items() if isinstance(t, Tensor)}

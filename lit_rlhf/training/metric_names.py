@@ -9,7 +9,9 @@ from lit_rlhf.training.speed import SPEED_METRICS
 def of_updates(has_critic: bool, terms: Iterable[str] = ()) -> list[str]:
     """`terms` are those that callbacks have added to the objective."""
     shared = ("clip_fraction", "grad_norm", "lr")
-    actor = [f"actor/{name}" for name in (*shared, *(f"{term}_loss" for term in ("pg", "kl", *terms)))]
+    actor = [
+        f"actor/{name}" for name in (*shared, "dropped_fraction", *(f"{term}_loss" for term in ("pg", "kl", *terms)))
+    ]
     return actor + [f"critic/{name}" for name in (*shared, "loss") if has_critic]
 
 

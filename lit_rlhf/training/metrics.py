@@ -140,8 +140,7 @@ def _score_metrics(rollout: Rollout) -> dict[str, float]:
         "reward/ground_truths": fmean(prompt.ground_truth is not None for prompt in rollout.prompts),
         "reward/unscored": float(len(rollout) - len(scores)),
         "response/unanswered": rollout.unanswered / len(rollout),
-        **{f"reward/{name}": fmean(values) for name, values in rollout.extras.items()},
-        **{f"reward/{name}": float(part.nanmean()) for name, part in rollout.parts.items()},
+        **{f"reward/{name}": float(part.nanmean()) for name, part in {**rollout.extras, **rollout.parts}.items()},
         **{f"reward/{name}": count for name, count in rollout.counts.items()},
     }
 

@@ -33,7 +33,7 @@ class Validation:
         if teacher_kl:
             self._by_response["teacher_kl"] += teacher_kl
         for name, given in rollout.extras.items():
-            self._by_response[name] += given
+            self._by_response[name] += _finite(given.tolist())
 
     def metrics(self) -> dict[str, float]:
         metrics = {f"{_WHOLE}/{name}": fmean(values) for name, values in self._by_response.items()}

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from lit_rlhf.verl import learning, rollouts, running
+from lit_rlhf.verl import corrections, learning, rollouts, running
 from lit_rlhf.verl.defaults import in_full
 from lit_rlhf.verl.draft import Draft, Fate
 from lit_rlhf.verl.keys import Keys
@@ -16,6 +16,8 @@ _STEPS = (
     learning.carry_updates,
     learning.carry_kl,
     learning.carry_loss,
+    corrections.carry_weights,
+    corrections.carry_rejection,
     rollouts.carry_prompts,
     rollouts.carry_sampling,
     rollouts.carry_rewards,

@@ -12,12 +12,16 @@ ALGORITHMS = {
     "rloo": "rloo",
     "rloo_vectorized": "rloo",
     "remax": "remax",
+    "opo": "opo",
+    "gdpo": "gdpo",
     "reinforce_plus_plus": "reinforce_pp",
     "reinforce_plus_plus_baseline": "reinforce_pp_baseline",
 }
-_OTHER_ADVANTAGES = ("opo", "gpg", "gdpo", "grpo_passk", "optimal_token_baseline", "tir_optimal_token_baseline")
-_LOSSES = {"vanilla": "ppo", "gspo": "gspo", "cispo": "cispo"}
-_OTHER_LOSSES = ("geo_mean", "clip_cov", "kl_cov", "gpg", "sapo", "dro", "dppo_tv", "dppo_kl", "bypass_mode")
+_OTHER_ADVANTAGES = ("gpg", "grpo_passk", "optimal_token_baseline", "tir_optimal_token_baseline")
+_LOSSES = {"vanilla": "ppo", "geo_mean": "gmpo"} | {
+    name: name for name in ("gspo", "cispo", "sapo", "dppo_tv", "dppo_kl")
+}
+_OTHER_LOSSES = ("clip_cov", "kl_cov", "gpg", "dro", "bypass_mode")
 _AGGREGATIONS = ("token-mean", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm")
 _ESTIMATORS = {"kl": "k1", "k1": "k1", "abs": "abs", "mse": "k2", "k2": "k2", "low_var_kl": "k3", "k3": "k3"}
 # verl's `+` keeps the value and takes k2's gradient, which matters only in the loss.
@@ -64,6 +68,20 @@ def carry_algorithm(draft: Draft) -> None:
         critics = [name for name in keys.given if name.startswith(("critic.", "trainer.critic_"))]
         draft.report(Fate.NOT_NEEDED, f"{algorithm} has no critic", *critics)
     draft.report(Fate.NOT_NEEDED, f"{algorithm} does not use it", "algorithm.gamma", "algorithm.lam", divides)
+    _carry_gdpo(draft, algorithm)
+
+
+def _carry_gdpo(draft: Draft, algorithm: str) -> None:
+    """verl's parts are keys that its one reward function returns."""
+    keys, names, weights = draft.keys, "algorithm.gdpo_reward_keys", "algorithm.gdpo_reward_weights"
+    draft.report(Fate.NOT_NEEDED, "only gdpo uses it, with gdpo_reward_keys", names, weights)
+    if algorithm != "gdpo" or not keys[names]:
+        return
+    factors, function = keys[weights] or [1.0] * len(keys[names]), keys["custom_reward_function.name"]
+    if len(factors) != len(keys[names]):
+        raise UsageError(f"{keys.spelling(weights)} must have a weight for each of {keys.spelling(names)}.")
+    ours = [function if name == "score" else f"{function}_{name}" for name in keys[names]]
+    draft.put("model.gdpo_weights", dict(zip(ours, factors, strict=True)), names, weights)
 
 
 def carry_loss(draft: Draft) -> None:
@@ -72,15 +90,15 @@ def carry_loss(draft: Draft) -> None:
     draft.put("model.policy_loss", loss, "actor.policy_loss.loss_mode")
     ways = {way: way for way in _AGGREGATIONS}
     aggregation = draft.choose("actor.loss_agg_mode", ways, ("token-sum",), instead="seq-mean-token-sum")
-    draft.put("model.loss_aggregation", aggregation, "actor.loss_agg_mode")
-    for side in ("low", "high"):
-        key = f"actor.clip_ratio_{side}" if keys[f"actor.clip_ratio_{side}"] is not None else "actor.clip_ratio"
-        # No ratio is below 0, so anything past 1 leaves the lower side open, as 1 does.
-        draft.put(f"model.clip_{side}", min(keys[key], 1.0) if side == "low" else keys[key], key)
-    draft.report(Fate.NOT_NEEDED, "clip_ratio_low and clip_ratio_high override it", "actor.clip_ratio")
+    if loss in ("sapo", "gmpo"):
+        draft.put("model.loss_aggregation", "seq-mean-token-mean", remark=f"verl always averages {loss} so")
+        draft.report(Fate.NOT_NEEDED, f"verl ignores it too under {loss}", "actor.loss_agg_mode")
+    else:
+        draft.put("model.loss_aggregation", aggregation, "actor.loss_agg_mode")
+    _carry_trust_region(draft, loss)
 
     dual = ("actor.clip_ratio_c", "actor.use_dual_clip")
-    if keys["actor.use_dual_clip"] and loss == "ppo":
+    if keys["actor.use_dual_clip"] and loss in ("ppo", "dppo_tv", "dppo_kl"):
         draft.put(f"{CALLBACKS}.DualClip.bound", keys["actor.clip_ratio_c"], *dual)
     draft.report(Fate.NOT_NEEDED, "the config has no DualClip" if loss == "ppo" else f"{loss} has no dual clip", *dual)
     if keys["actor.entropy_coeff"] > 0:
@@ -88,27 +106,27 @@ def carry_loss(draft: Draft) -> None:
     elif keys["actor.entropy_coeff"] == 0:
         draft.report(Fate.NOT_NEEDED, "there is no entropy bonus unless one is added", "actor.entropy_coeff")
 
-    _carry_correction(draft)
 
-
-def _carry_correction(draft: Draft) -> None:
-    keys, level = draft.keys, "algorithm.rollout_correction.rollout_is"
-    cap = f"{level}_threshold"
-    try:
-        *lower, upper = map(float, keys[cap].split("_", 1))
-    except ValueError as error:
-        problem = f"must be a number, or two as in 0.5_5.0, not {keys[cap]!r:.60}"
-        raise UsageError(f"{keys.spelling(cap)} {problem}.") from error
-    draft.put("model.importance_cap", upper if keys[level] else None, level, cap)
-    if lower and keys[level]:
-        draft.report(Fate.CHANGED, f"weights are capped at {upper:g}, and none is set to 0 outside the bounds", cap)
-    if keys[level] not in (None, "token"):
-        draft.report(Fate.CHANGED, "tokens are reweighted one by one, not by the response", level)
+def _carry_trust_region(draft: Draft, loss: str) -> None:
+    keys, taus = draft.keys, ("actor.tau_pos", "actor.tau_neg")
+    if loss == "sapo":
+        draft.put("model.sapo_taus", [keys[tau] for tau in taus], *taus)
+        draft.report(Fate.NOT_NEEDED, "sapo has no clip", *(f"actor.clip_ratio{end}" for end in ("", "_low", "_high")))
+        return
+    for side in ("low", "high"):
+        key = f"actor.clip_ratio_{side}" if keys[f"actor.clip_ratio_{side}"] is not None else "actor.clip_ratio"
+        # No ratio is below 0, so anything past 1 leaves the lower side open, as 1 does.
+        draft.put(f"model.clip_{side}", min(keys[key], 1.0) if side == "low" else keys[key], key)
+    draft.report(Fate.NOT_NEEDED, "clip_ratio_low and clip_ratio_high override it", "actor.clip_ratio")
+    draft.report(Fate.NOT_NEEDED, "only sapo uses it", *taus)
 
 
 def carry_kl(draft: Draft) -> None:
     keys, switches = draft.keys, ("actor.use_kl_loss", "algorithm.use_kl_in_reward")
     in_loss, in_reward = (keys[switch] for switch in switches)
+    if in_reward and keys["algorithm.adv_estimator"].lower() == "gdpo":
+        draft.report(Fate.CHANGED, "verl's gdpo never reads the KL in the reward, so the config has none", switches[1])
+        in_reward = False
     idle = "verl ignores it too without {}=True"
     draft.report(Fate.NOT_NEEDED, idle.format(switches[0]), "actor.kl_loss_coef", "actor.kl_loss_type")
     draft.report(Fate.NOT_NEEDED, idle.format(switches[1]), *_REWARD_KL, *_CONTROLLER)

@@ -29,8 +29,8 @@ _FEATURES = {
     r"^trainer\.val_only$": "use `lit-rlhf validate`",
     r"^trainer\.default_hdfs_dir$": "the run folder must be a mounted one",
     r"^actor\.entropy_coeff$": "an entropy bonus cannot be negative",
-    r"^algorithm\.rollout_correction\.": "only token weights with a cap exist, as model.importance_cap",
-    r"^actor\.(tau_|policy_loss\.|loss_scale)|pf_ppo": "write the loss as a function, and name it as model.policy_loss",
+    r"^algorithm\.rollout_correction\.": "the trainer computes the old log-probs, and weights are not normalised",
+    r"^actor\.(policy_loss\.|loss_scale)|pf_ppo": "write the loss as a function, and name it as model.policy_loss",
     r"^distillation\.|\.mtp\.|\.qat\.|quantization|rout(er|ing)_replay": "lit-rlhf has nothing like it",
 }
 _NOT_NEEDED = {

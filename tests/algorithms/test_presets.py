@@ -5,6 +5,8 @@ from lit_rlhf.algorithms.presets import ALGORITHMS, USUAL_GROUP_SIZE, Algorithm
 from tests.tiny import ROOT
 
 pytestmark = pytest.mark.filterwarnings("error::lit_rlhf.errors.UsageWarning")
+CLIPS = {"gspo": (3e-4, 4e-4), "cispo": (1, 0.28), "dapo": (0.2, 0.28)}
+CLIPS |= {"gmpo": (0.4, 0.4), "dppo": (0.15, 0.15), "dppo_kl": (0.05, 0.05)}
 
 
 @pytest.mark.parametrize("name", ALGORITHMS)
@@ -16,7 +18,7 @@ def test_the_defaults_are_those_in_the_manual(name):
 
     assert row[2:6] == [str(samples), str(chosen.mini_batches), chosen.kl_in, f"{chosen.kl_coef:g}"]
     assert chosen.has_critic == ("critic" in row[1])
-    assert (chosen.clip_low, chosen.clip_high) == {"gspo": (3e-4, 4e-4), "cispo": (1, 0.28)}.get(name, (0.2, 0.2))
+    assert (chosen.clip_low, chosen.clip_high) == CLIPS.get(name, (0.2, 0.2))
     assert (chosen.gamma, chosen.lam, chosen.whiten_advantages) == (1, 0.95, True)
     assert (chosen.critic_lr, chosen.critic_warmup_iterations, chosen.value_clip) == (1e-5, 0, 0.2)
 

@@ -7,7 +7,7 @@ from lit_rlhf import UsageError
 from tests.parallel.launch import on_ranks, report
 from tests.sampling.test_shaping import only_long_prompts_vary
 from tests.sampling.test_turns import TOOLS
-from tests.tiny import Gradients, Run, read_jsonl
+from tests.tiny import Gradients, Run, read_jsonl, share_of_a, variety
 
 
 async def uneven(episode):
@@ -27,6 +27,12 @@ CASES = {
     "uneven": TOOLS | {"rollout_function": uneven, "shuffle": False},
     "one_rank_idle": TOOLS | {"prompts_per_iteration": 1, "samples_per_prompt": 1},
 }
+# A group lies across the two ranks.
+METHODS = {
+    "opo": {"algorithm": "opo", "policy_loss": "gmpo"},
+    "gdpo": {"algorithm": "gdpo", "policy_loss": "sapo", "importance_level": "sequence", "max_response_kl": 0.01},
+}
+ODD_GROUPS = {"rewards": [share_of_a, variety], "prompts_per_iteration": 3, "samples_per_prompt": 4}
 
 
 def gradients(folder, policy, data, **trainer):
@@ -35,8 +41,15 @@ def gradients(folder, policy, data, **trainer):
     return recorder.updates
 
 
+def gradient_under(method, folder, policy, **trainer):
+    recorder = Gradients()
+    Run(folder, policy, METHODS[method], ODD_GROUPS, [recorder], max_steps=1, enable_checkpointing=False, **trainer)
+    return recorder.updates[0]
+
+
 def on_each_rank(folder, policy):
     results = {case: gradients(folder / case, policy, data, devices=2) for case, data in CASES.items()}
+    results |= {method: gradient_under(method, folder / method, policy, devices=2) for method in METHODS}
     recorder = Gradients()
     Run(folder / "shares", policy, callbacks=[recorder], max_steps=1, devices=2, enable_checkpointing=False)
     (rollout,) = recorder.rollouts
@@ -66,6 +79,15 @@ def test_the_number_of_ranks_leaves_responses_and_gradient_alone(two, tiny, tmp_
     assert sharded == single and len(expected) == 2
     for result in results:
         torch.testing.assert_close(result[case], expected, atol=2e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_so_it_does_where_an_advantage_needs_lengths_or_each_reward(two, tiny, tmp_path, method):
+    expected = gradient_under(method, tmp_path, tiny())
+
+    assert max(grad.abs().max() for grad in expected.values()) > 1e-3
+    for result in two[1]:
+        torch.testing.assert_close(result[method], expected, atol=2e-5, rtol=1e-4)
 
 
 def test_a_rank_holds_the_tokens_of_its_own_responses_and_the_lengths_of_all(two):

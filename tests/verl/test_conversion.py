@@ -12,6 +12,7 @@ from lit_rlhf.verl.values import parse_value
 
 ACTOR, ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
 OVERLONG, CORRECTION = "reward_model.overlong_buffer", "algorithm.rollout_correction.rollout_is"
+REJECTION = "algorithm.rollout_correction.rollout_rs"
 
 
 def options(command):
@@ -111,7 +112,26 @@ def test_an_absent_key_takes_verls_default_and_not_ours():
             (f"{OVERLONG}.enable=True {OVERLONG}.len=128 {more}", {"OverlongPenalty.weight": weight})
             for more, weight in (("", 0.5), ("custom_reward_function.path=r.py", 1), ("data.train_files=gsm8k/a", 1))
         ),
-        (f"{CORRECTION}=token {CORRECTION}_threshold=0.5_5.0", {"model.importance_cap": 5}),
+        (f"{CORRECTION}=token {CORRECTION}_threshold=0.5_5.0", {"model.importance_bounds": [0.5, 5]}),
+        (f"{CORRECTION}=sequence", {"model.importance_level": "sequence", "model.importance_cap": 2}),
+        (
+            f"{REJECTION}=seq_mean_k1,seq_mean_k3 {REJECTION}_threshold=0.5_1.25,0.01",
+            {"model.geometric_bounds": [0.8, 2], "model.max_response_kl": 0.01},
+        ),
+        (f"{REJECTION}=seq_mean_k1 {REJECTION}_threshold=2", {"model.geometric_bounds": [0.5, 2]}),
+        (
+            "actor.policy_loss.loss_mode=sapo actor.tau_neg=1.1",
+            {"model.sapo_taus": [1, 1.1], "model.clip_low": "absent", "model.loss_aggregation": "seq-mean-token-mean"},
+        ),
+        ("actor.policy_loss.loss_mode=geo_mean", {"model.policy_loss": "gmpo", "DualClip.bound": "absent"}),
+        (
+            "algorithm=opo actor.policy_loss.loss_mode=dppo_kl actor.clip_ratio_c=20",
+            {"model.algorithm": "opo", "model.policy_loss": "dppo_kl", "DualClip.bound": 20},
+        ),
+        (
+            "algorithm=gdpo +algorithm.gdpo_reward_keys=[score,format] +algorithm.gdpo_reward_weights=[1,0.5]",
+            {"model.gdpo_weights.compute_score": 1, "model.gdpo_weights.compute_score_format": 0.5},
+        ),
         (f"{ACTOR}.clip_ratio_c=inf {ACTOR}.grad_clip=1_000.0", {"DualClip.bound": 1e9, "model.max_grad_norm": 1000}),
         (f"{CORRECTION}=token {CORRECTION}_threshold=3", {"model.importance_cap": 3}),
         (
@@ -152,7 +172,9 @@ def test_a_keys_meaning_carries_over(command, expected):
         ("actor.use_kl_loss=True algorithm.use_kl_in_reward=True", Fate.UNSUPPORTED, "one KL penalty"),
         ("actor.use_kl_loss=True actor.kl_loss_type=kl", Fate.CHANGED, "k3+"),
         ("algorithm.adv_estimator=gpg", Fate.UNSUPPORTED, "has grpo"),
-        ("actor.policy_loss.loss_mode=geo_mean", Fate.UNSUPPORTED, "has ppo"),
+        ("actor.policy_loss.loss_mode=kl_cov", Fate.UNSUPPORTED, "has ppo"),
+        ("algorithm=gdpo algorithm.use_kl_in_reward=True", Fate.CHANGED, "never reads the KL"),
+        (f"{REJECTION}_threshold=2 {REJECTION}=token_k2", Fate.UNSUPPORTED, "only seq_mean_k1"),
         ("actor.megatron.pipeline_model_parallel_size=2", Fate.UNSUPPORTED, "no pipeline parallel"),
         ("actor.megatron.pipeline_model_parallel_size=1", Fate.NOT_NEEDED, "switched off"),
         ("rollout.multi_turn.enable=True", Fate.UNSUPPORTED, "rollout_function"),

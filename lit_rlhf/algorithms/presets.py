@@ -64,7 +64,7 @@ class Algorithm:
         return chosen
 
     def options_in_force(self) -> dict[str, Any]:
-        idle = {"resample_flat_groups", "overlong_buffer", "has_critic", "compares_responses"}
+        idle: set[str] = set()
         if not self.has_critic:
             idle |= {"critic", "critic_lr", "critic_warmup_iterations", "value_clip", "lam", "critic_lam"}
         if self._is_built_in and self.advantage not in ("gae", "reinforce_pp"):
@@ -72,7 +72,7 @@ class Algorithm:
         if self.advantage != "gdpo":
             idle |= {"gdpo_weights"}
         idle |= {"clip_low", "clip_high"} if self.policy_loss == "sapo" else {"sapo_taus"}
-        return {field.name: getattr(self, field.name) for field in fields(self) if field.name not in idle}
+        return {option: getattr(self, option) for option in ALGORITHM_OPTIONS if option not in idle}
 
     @property
     def rescales_advantages(self) -> bool:
@@ -82,6 +82,9 @@ class Algorithm:
     def _is_built_in(self) -> bool:
         return isinstance(self.advantage, str) and self.advantage.isidentifier()
 
+
+_NOT_OPTIONS = ("resample_flat_groups", "overlong_buffer", "has_critic", "compares_responses")
+ALGORITHM_OPTIONS = tuple(field.name for field in fields(Algorithm) if field.name not in _NOT_OPTIONS)
 
 _GRPO = Algorithm("grpo", kl_in="loss")
 # These losses differ from PPO's only once the policy has moved, so they take several updates.

@@ -10,6 +10,7 @@ from lit_rlhf.checks.memory import estimate_memory
 from lit_rlhf.checks.setup import Data, Setup
 from lit_rlhf.datamodule import RolloutDataModule
 from lit_rlhf.modules.rl import RLHFModule
+from lit_rlhf.report.words import counted
 from lit_rlhf.rollout import Prompt
 
 MEASURED_PROMPTS = 10_000
@@ -74,20 +75,22 @@ def batch_arithmetic(module: RLHFModule, data: RolloutDataModule, trainer: Train
     prompts, epochs, per_epoch = data.prompts_per_iteration, module.batching.update_epochs, len(data.train_batches)
     per_update, teams = setup.responses / setup.updates, setup.ranks // setup.grid.team_size
     iterations, left_over = configured_iterations(data, trainer), len(data.train_batches.prompts) % prompts
-    sharers = many(teams, "rank") if setup.grid.team_size == 1 else f"{many(teams, 'team')} of {setup.grid.team_size}"
+    sharers = (
+        counted(teams, "rank") if setup.grid.team_size == 1 else f"{counted(teams, 'team')} of {setup.grid.team_size}"
+    )
     times = "once" if epochs == 1 else f"{epochs} times"
     sizes, length = estimate_memory(setup).sizes, "no set length"
     if math.isfinite(iterations):
         updates = iterations * epochs * setup.updates
-        passes = many(float(f"{iterations / per_epoch:.3g}"), "epoch", decimals=9)
-        length = f"{many(iterations, 'iteration')}: {passes} and {many(updates, 'update')}"
+        passes = counted(float(f"{iterations / per_epoch:.3g}"), "epoch", decimals=9)
+        length = f"{counted(iterations, 'iteration')}: {passes} and {counted(updates, 'update')}"
     return [
-        f"An iteration samples {many(prompts, 'prompt')} × {setup.samples_per_prompt} = "
-        f"{many(setup.responses, 'response')}, of up to {setup.response_tokens:,} tokens.",
-        f"It learns from them {times}, in {many(setup.updates, 'update')} of {many(per_update, 'response')}.",
+        f"An iteration samples {counted(prompts, 'prompt')} × {setup.samples_per_prompt} = "
+        f"{counted(setup.responses, 'response')}, of up to {setup.response_tokens:,} tokens.",
+        f"It learns from them {times}, in {counted(setup.updates, 'update')} of {counted(per_update, 'response')}.",
         f"An update runs on {sharers}, in passes of up to {sizes.micro_batch_tokens:,} tokens a rank, "
         f"with logits for {sizes.logit_chunk_tokens:,} at a time.",
-        f"An epoch is {many(per_epoch, 'iteration')}" + (f", with {left_over} left over." if left_over else "."),
+        f"An epoch is {counted(per_epoch, 'iteration')}" + (f", with {left_over} left over." if left_over else "."),
         f"The run has {length}.",
     ]
 
@@ -103,7 +106,11 @@ def memory_table(setup: Setup) -> list[str]:
     rows.append(("in all", *(gib(sum(each.values())) for each in phases)))
     if room := machine.gpu or machine.host:
         rows.append(("there is", *[gib(room)] * len(phases)))
-    where = f"each of {many(setup.ranks, 'GPU')}" if machine.gpu else f"{many(setup.ranks_per_node, 'rank')} on the CPU"
+    where = (
+        f"each of {counted(setup.ranks, 'GPU')}"
+        if machine.gpu
+        else f"{counted(setup.ranks_per_node, 'rank')} on the CPU"
+    )
     engine = f", {type(setup.engine).__name__}" if setup.engine else ""
     lines = [
         f"An estimate for {where}, with {setup.policy.parameters:,} parameters{engine} "
@@ -115,7 +122,3 @@ def memory_table(setup: Setup) -> list[str]:
     if estimate.snapshots:
         lines.append(f"Rollback's snapshots take {gib(estimate.snapshots)} a node: of host memory, or else of disk.")
     return lines
-
-
-def many(count: float, thing: str, decimals: int = 1) -> str:
-    return f"{round(count, decimals):,.10g} {thing}{'s' * (count != 1)}"

@@ -6,10 +6,11 @@ from itertools import groupby
 from lightning.pytorch import Trainer
 
 from lit_rlhf.checks.memory import estimate_memory
-from lit_rlhf.checks.overview import configured_iterations, histogram, many, shortened, spread_over
+from lit_rlhf.checks.overview import configured_iterations, histogram, shortened, spread_over
 from lit_rlhf.checks.setup import Setup
 from lit_rlhf.data.datamodules import SupervisedDataModule
 from lit_rlhf.modules.supervised import SupervisedModule
+from lit_rlhf.report.words import counted
 
 MEASURED_ROWS = 2000
 HIGH_LR = {"sft": 1e-3, "reward": 1e-3, "dpo": 1e-4}  # for whole weights
@@ -40,10 +41,10 @@ def row_lengths(data: SupervisedDataModule) -> list[str]:
 def batch_arithmetic(data: SupervisedDataModule, trainer: Trainer, setup: Setup) -> list[str]:
     iterations, sizes = configured_iterations(data, trainer), estimate_memory(setup).sizes
     return [
-        f"An iteration is one update on {many(data.batch_size, 'row')}, shared by {many(setup.ranks, 'rank')}, "
+        f"An iteration is one update on {counted(data.batch_size, 'row')}, shared by {counted(setup.ranks, 'rank')}, "
         f"in passes of up to {sizes.micro_batch_tokens:,} tokens a rank.",
-        f"An epoch is {many(len(data.train_batches), 'iteration')}.",
-        f"The run has {many(iterations, 'iteration') if iterations < float('inf') else 'no set length'}.",
+        f"An epoch is {counted(len(data.train_batches), 'iteration')}.",
+        f"The run has {counted(iterations, 'iteration') if iterations < float('inf') else 'no set length'}.",
     ]
 
 

@@ -13,7 +13,7 @@ from lit_rlhf.algorithms.corrections import Correction
 from lit_rlhf.algorithms.kl import KLPenalty
 from lit_rlhf.algorithms.losses import value_loss
 from lit_rlhf.algorithms.objective import Objective
-from lit_rlhf.algorithms.presets import USUAL_GROUP_SIZE, Algorithm
+from lit_rlhf.algorithms.presets import ALGORITHM_OPTIONS, USUAL_GROUP_SIZE, Algorithm
 from lit_rlhf.errors import UsageError, require_positive, warn, warn_idle
 from lit_rlhf.host import ModelSource, PolicyArgument, RolloutPlan
 from lit_rlhf.models.actor import Policy
@@ -152,27 +152,10 @@ class RLHFModule(OnPolicyModule):
     ) -> None:
         given = dict(locals())
         require_positive(max_engine_kl=max_engine_kl, teacher_coef=teacher_coef)
-        chosen = Algorithm.choose(
-            algorithm,
-            advantage=advantage,
-            policy_loss=policy_loss,
-            loss_aggregation=loss_aggregation,
-            clip_low=clip_low,
-            clip_high=clip_high,
-            sapo_taus=sapo_taus,
-            kl_in=kl_in,
-            kl_coef=0.0 if teacher and kl_coef is None else kl_coef,
-            mini_batches=mini_batches,
-            gamma=gamma,
-            lam=lam,
-            whiten_advantages=whiten_advantages,
-            gdpo_weights=gdpo_weights,
-            critic=critic,
-            critic_lam=critic_lam,
-            critic_lr=critic_lr,
-            critic_warmup_iterations=critic_warmup_iterations,
-            value_clip=value_clip,
-        )
+        overrides = {option: given[option] for option in ALGORITHM_OPTIONS}
+        if teacher and kl_coef is None:
+            overrides["kl_coef"] = 0.0
+        chosen = Algorithm.choose(algorithm, **overrides)
         lrs = {"actor": actor_lr} | ({"critic": chosen.critic_lr} if chosen.has_critic else {})
         schedule = Schedule(lr_schedule, lr_warmup_iterations, final_lr_factor)
         lora = Lora.choose(lora_rank, lora_alpha, lora_targets)

@@ -53,8 +53,8 @@ def sentence(clause: str) -> str:
     return f"{clause}." if "/" in clause.partition(" ")[0] else f"{clause[:1].upper()}{clause[1:]}."
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+def counted(count: float, noun: str, decimals: int = 1) -> str:
+    return f"{round(count, decimals):,.10g} {noun}{'' if count == 1 else 's'}"
 
 
 def deeds(events: list[Event]) -> list[str]:

@@ -59,8 +59,8 @@ class AdvantageEstimation:
                 block.write(advantages, self.estimator(episodes))
 
         if self.estimator in BY_RESPONSE:  # to which a response is as good as one token
-            totals = Episodes(batch.sums(rewards)[:, None], scored[:, None], rollout.group, whiten=False)
-            totals = replace(totals, token_counts=rollout.learning_tokens)
+            scores, lengths = batch.sums(rewards)[:, None], rollout.learning_tokens
+            totals = Episodes(scores, scored[:, None], rollout.group, whiten=False, token_counts=lengths)
             advantages = batch.spread(self.estimator(self._with_parts(totals, rollout))[:, 0])
         elif self.estimator not in BY_TOKEN:
             whole = self._episodes(rollout, slice(None), batch.whole, mask, values, penalty)

@@ -10,11 +10,12 @@ from lit_rlhf.checks.memory import estimate_memory
 from lit_rlhf.checks.setup import Data, Setup
 from lit_rlhf.datamodule import RolloutDataModule
 from lit_rlhf.modules.rl import RLHFModule
-from lit_rlhf.report.words import counted
+from lit_rlhf.report.words import counted, shortened
 from lit_rlhf.rollout import Prompt
 
 MEASURED_PROMPTS = 10_000
-_SHOWN_CHARACTERS, _BINS, _BAR = 2000, 8, 40
+SHOWN_CHARACTERS = 2000
+_BINS, _BAR = 8, 40
 
 
 def spread_over(prompts: Sequence[Prompt], count: int) -> list[Prompt]:
@@ -29,20 +30,15 @@ def configured_iterations(data: Data, trainer: Trainer) -> float:
     return min((limit for limit in limits if limit >= 0), default=math.inf)
 
 
-def shortened(text: str) -> str:
-    half = _SHOWN_CHARACTERS // 2
-    return text if len(text) <= _SHOWN_CHARACTERS else f"{text[:half]} [...] {text[-half:]}"
-
-
 def first_prompt(data: RolloutDataModule) -> list[str]:
     prompt, tokenizer = data.train_batches.prompts[0], data.tokenizer
-    text = shortened(tokenizer.decode(prompt.ids, skip_special_tokens=False, clean_up_tokenization_spaces=False))
+    text = tokenizer.decode(prompt.ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
     stops = [*tokenizer.convert_ids_to_tokens(sorted(data.sampling.stop_ids)), *map(repr, data.sampling.stop_strings)]
     ends = [*map(str, stops), f"{data.sampling.max_new_tokens} tokens"]
     truth = "none" if prompt.ground_truth is None else f"{prompt.ground_truth!r:.200}"
     return [
         f"{prompt.origin}, as the model reads it:",
-        *(f"| {line}" for line in text.split("\n")),
+        *(f"| {line}" for line in shortened(text, SHOWN_CHARACTERS).split("\n")),
         f"Its ground truth is {truth}. A response ends at {' or '.join(ends)}.",
     ]
 

@@ -6,11 +6,11 @@ from itertools import groupby
 from lightning.pytorch import Trainer
 
 from lit_rlhf.checks.memory import estimate_memory
-from lit_rlhf.checks.overview import configured_iterations, histogram, shortened, spread_over
+from lit_rlhf.checks.overview import SHOWN_CHARACTERS, configured_iterations, histogram, spread_over
 from lit_rlhf.checks.setup import Setup
 from lit_rlhf.data.datamodules import SupervisedDataModule
 from lit_rlhf.modules.supervised import SupervisedModule
-from lit_rlhf.report.words import counted
+from lit_rlhf.report.words import counted, shortened
 
 MEASURED_ROWS = 2000
 HIGH_LR = {"sft": 1e-3, "reward": 1e-3, "dpo": 1e-4}  # for whole weights
@@ -27,7 +27,7 @@ def first_row(data: SupervisedDataModule) -> list[str]:
             zip(ids[: -1 if is_scored else None].tolist(), is_trained, strict=False), key=lambda pair: pair[1]
         )
         pieces = ((trained, data.tokenizer.decode([token for token, _ in run])) for trained, run in runs)
-        text = shortened("".join(f"⟦{piece}⟧" if trained else piece for trained, piece in pieces))
+        text = shortened("".join(f"⟦{piece}⟧" if trained else piece for trained, piece in pieces), SHOWN_CHARACTERS)
         lines += [*filter(None, [title]), *(f"| {line}" for line in text.split("\n"))]
     return lines
 

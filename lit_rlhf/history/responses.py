@@ -14,6 +14,7 @@ from lit_rlhf.history.files import read_records
 
 SHOWN = 4  # of each kind
 SEARCHED_BYTES = 25_000_000  # under a second of reading; a large run's rollouts take many gigabytes
+WEIGHTS_KEY = "reward/weights"
 _FIELDS = ("step", "prompt", "response", "truncated", "score")
 
 Row = dict[str, Any]

@@ -24,6 +24,7 @@ from lit_rlhf.conditions.standard import standard_conditions
 from lit_rlhf.conditions.trends import SIGMAS, rises
 from lit_rlhf.events import Event
 from lit_rlhf.history.reading import History, finite_values
+from lit_rlhf.report.thinning import JUDGED_WHOLE, telling_rows
 
 EDGE = 5  # iterations whose mean stands for a run's start, or for its end
 LEAST_GAIN = 0.05  # of reward/std, or a long run could prove a gain that nobody would notice
@@ -35,9 +36,34 @@ class Change:
 
     start: float = math.nan
     end: float = math.nan
+    # The first and the last iteration that each is the mean of.
+    start_span: tuple[int, int] = (0, 0)
+    end_span: tuple[int, int] = (0, 0)
 
     def __bool__(self) -> bool:
         return not math.isnan(self.end)
+
+    @property
+    def is_of_means(self) -> bool:
+        return any(first != last for first, last in (self.start_span, self.end_span))
+
+
+@dataclass(frozen=True)
+class Series:
+    """A metric's finite readings."""
+
+    steps: list[int]
+    values: list[float]
+
+    def change(self, before: range, after: range) -> Change:
+        """Between the means of two stretches of the readings."""
+        start, end = (mean(self.values[each.start : each.stop]) for each in (before, after))
+        return Change(start, end, *((self.steps[each[0]], self.steps[each[-1]]) for each in (before, after)))
+
+
+def series(history: History, name: str) -> Series:
+    rows = [row for row in history if name in row[1] and math.isfinite(row[1][name])]
+    return Series([step for step, _ in rows], [metrics[name] for _, metrics in rows])
 
 
 @dataclass(frozen=True)
@@ -56,19 +82,23 @@ class Course:
         for event in events:
             if (restored := event.restored_step) is not None:
                 self._undo(restored, event)
-        self.values = cache(partial(finite_values, self.rows))
+        self.series = cache(partial(series, self.rows))
+
+    def values(self, name: str) -> list[float]:
+        return self.series(name).values
 
     def change(self, name: str) -> Change:
         values = self.values(name)
         if not values:
             return Change()
-        if name.startswith("val/"):  # each is a mean over many prompts already
-            return Change(values[0], values[-1])
-        edge = min(max(len(values) // 6, 1), EDGE)
-        # In a run that moves fast, the first few iterations are no longer its start.
-        reach = SIGMAS * math.sqrt(2) * noise(values, ignore=edge)
-        opening = list(takewhile(lambda value: abs(value - values[0]) <= reach, values[:edge]))
-        return Change(mean(opening), mean(values[-max(edge, min(len(values) // 20, 10 * EDGE)) :]))
+        opening = ending = 1
+        if not name.startswith("val/"):  # each of those is a mean over many prompts already
+            edge = min(max(len(values) // 6, 1), EDGE)
+            # In a run that moves fast, the first few iterations are no longer its start.
+            reach = SIGMAS * math.sqrt(2) * noise(values[:JUDGED_WHOLE], ignore=edge)
+            opening = max(len(list(takewhile(lambda value: abs(value - values[0]) <= reach, values[:edge]))), 1)
+            ending = max(edge, min(len(values) // 20, 10 * EDGE))
+        return self.series(name).change(range(opening), range(len(values) - ending, len(values)))
 
     def end(self, name: str) -> float:
         return self.change(name).end
@@ -133,6 +163,11 @@ class Course:
         return self.validation_rose(sigmas=1) if len(self.values(VALIDATION)) > 2 else self.learnt()
 
     @cached_property
+    def judged(self) -> History:
+        """The rows that conditions are replayed on: all, unless the run is long."""
+        return telling_rows(self.rows)
+
+    @cached_property
     def alarms(self) -> dict[str, Alarm]:
         """What the conditions of recommended.yaml see in it, by their names in `standard_conditions`."""
         found = {name: self.replay(condition) for name, condition in standard_conditions().items()}
@@ -146,16 +181,16 @@ class Course:
     @cached_property
     def no_learning(self) -> NoLearning:
         condition = NoLearning()
-        for step, metrics in self.rows:
+        for step, metrics in self.judged:
             condition.remember(Reading(step, 0.0, metrics))
         return condition
 
     def replay(self, condition: Condition) -> Alarm | None:
         """Its last spell of breaches, which may have short lulls."""
-        if not any(condition.metric in metrics for _, metrics in self.rows):
+        if not any(condition.metric in metrics for _, metrics in self.judged):
             return None
         since, last, reason, baselines = 0, None, "", sorted(self.baselines)
-        for row, (step, metrics) in enumerate(self.rows):
+        for row, (step, metrics) in enumerate(self.judged):
             while baselines and baselines[0][0] <= step:
                 condition.restart(baselines.pop(0)[1])
                 # The run's own experiment has found that the policy was not to blame.
@@ -166,8 +201,8 @@ class Course:
                 last = row
         if last is None:
             return None
-        lull = len(self.rows) - 1 - last
-        return Alarm(since, reason, lasts=lull == 0 or (lull < 3 and self.rows[last][0] - since >= EDGE))
+        lull = len(self.judged) - 1 - last
+        return Alarm(since, reason, lasts=lull == 0 or (lull < 3 and self.judged[last][0] - since >= EDGE))
 
     def _undo(self, restored: int, event: Event) -> None:
         rows = []

@@ -7,8 +7,10 @@ from lit_rlhf.conditions.metric_names import DIVERSITY, ENGINE_KL, ENTROPY, KL, 
 from lit_rlhf.events import Event
 from lit_rlhf.history.run import Run
 from lit_rlhf.report.course import EDGE, Course
+from lit_rlhf.report.falls import Fall, find_fall, leading_with
 from lit_rlhf.report.faults import FAR_KL, LOW_ENTROPY, Faults
 from lit_rlhf.report.findings import Finding, is_steered, more_penalty, movements, scaled_rate
+from lit_rlhf.report.happenings import told_events
 from lit_rlhf.report.supervised import supervised_findings
 from lit_rlhf.report.words import counted, number, sentence
 
@@ -23,6 +25,7 @@ class Diagnosis:
     others: list[Finding]  # further faults, often the first one's effects
     notes: list[str]
     kept: Course  # the iterations whose learning the policy holds
+    fall: Fall | None = None
 
 
 def diagnose(run: Run) -> Diagnosis:
@@ -34,15 +37,14 @@ def diagnose(run: Run) -> Diagnosis:
     findings = faults.find() if is_rl else supervised_findings(run, course)
     verdict, *others = findings or [_without_fault(run, course, rollbacks)]
 
-    cleared = [event for event in run.events if event.cause and event.action in ("adjust", "pause", "warn")]
-    notes = [
-        _told(event) for event in [*cleared[-TOLD_ROLLBACKS:], *rollbacks[-TOLD_ROLLBACKS:], *filter(None, [run.stop])]
-    ]
-    if len(rollbacks) > TOLD_ROLLBACKS:
-        notes.insert(0, f"The run was rolled back {len(rollbacks):,} times.")
+    notes, fall = told_events(run), find_fall(course)
+    if fall and verdict.tone == "good":
+        notes.append(f"{fall.sentence} It has not come back.")
+    elif fall:
+        verdict = leading_with(fall, verdict, course)
     if verdict.tone == "good" and is_rl:
         notes += _caveats(course, faults)
-    return Diagnosis(verdict, others, notes, Course(run.history, run.events) if run.stop else course)
+    return Diagnosis(verdict, others, notes, Course(run.history, run.events) if run.stop else course, fall)
 
 
 def _without_fault(run: Run, course: Course, rollbacks: list[Event]) -> Finding:
@@ -137,7 +139,3 @@ def _caveats(course: Course, faults: Faults) -> list[str]:
 
 def _has_strayed(course: Course) -> bool:
     return course.end(KL) > FAR_KL and not course.is_graded
-
-
-def _told(event: Event) -> str:
-    return f"At iteration {event.step:,}, {event.sentence}"

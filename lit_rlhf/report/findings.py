@@ -26,7 +26,7 @@ LEAST_KL_COEF = 0.02  # what Rollback lifts the coefficient to
 
 Tone = Literal["good", "unsure", "bad"]
 
-_SUBJECTS = {
+SUBJECTS = {
     SCORE: "The training score",
     TASK_SCORE: "The score without penalties and bonuses",
     VALIDATION: "The validation score",
@@ -34,12 +34,19 @@ _SUBJECTS = {
     VALIDATION_LOSS: "The validation loss",
     ACCURACY: "The validation accuracy",
     CHOSEN_LOG_RATIO: "The chosen responses' log-ratio to the reference",
-    KL: "The KL to the reference",
-    ENTROPY: "Entropy",
-    DIVERSITY: "The share of distinct token pairs",
     LENGTH: "The responses' mean length",
+    "tools/error_fraction": "The share of tool calls that failed",
+    "response/turns": "The mean number of turns",
+    ENTROPY: "Entropy",
+    KL: "The KL to the reference",
+    "actor/grad_norm": "The gradient norm",
+    "train/grad_norm": "The gradient norm",
+    "response/truncated": "The share of responses that were cut off",
+    DIVERSITY: "The share of distinct token pairs",
+    "kl/engine": "The KL between sampler and trainer",
+    "sampling/staleness": "The tokens' mean staleness",
 }
-_UNITS = {CHOSEN_LOG_RATIO: " nats a token", KL: " nats a token", ENTROPY: " nats a token", LENGTH: " tokens"}
+UNITS = {CHOSEN_LOG_RATIO: " nats a token", KL: " nats a token", ENTROPY: " nats a token", LENGTH: " tokens"}
 
 
 @dataclass(frozen=True)
@@ -58,17 +65,17 @@ def movements(course: Course, *names: str) -> list[str]:
     for name in names:
         if not (change := course.change(name)):
             continue
-        start, end, unit = number(change.start), number(change.end), _UNITS.get(name, "")
+        start, end, unit = number(change.start), number(change.end), UNITS.get(name, "")
         if name == SCORE and (scatter := noise(course.values(SCORE))):
             unit = f", with noise of ±{scatter:.2g}"
         if name.startswith("val/") and course.last_logged(name) == 0:
-            sentences.append(f"{_SUBJECTS[name]} was {end} before training.")
+            sentences.append(f"{SUBJECTS[name]} was {end} before training.")
         elif name == KL or len(course.values(name)) == 1:  # a KL starts at 0
-            sentences.append(f"{_SUBJECTS[name]} is {end}{unit}.")
+            sentences.append(f"{SUBJECTS[name]} is {end}{unit}.")
         elif start == end:
-            sentences.append(f"{_SUBJECTS[name]} stayed at {end}{unit}.")
+            sentences.append(f"{SUBJECTS[name]} stayed at {end}{unit}.")
         else:
-            sentences.append(f"{_SUBJECTS[name]} went from {start} to {end}{unit}.")
+            sentences.append(f"{SUBJECTS[name]} went from {start} to {end}{unit}.")
     return sentences
 
 

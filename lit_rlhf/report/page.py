@@ -2,6 +2,7 @@
 
 import math
 import re
+import shlex
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import cache
@@ -12,18 +13,17 @@ from typing import Any
 import jinja2
 from markupsafe import Markup, escape
 
-from lit_rlhf.conditions.metric_names import ACCURACY, DIVERSITY, KL, LOSS, SCORE, VALIDATION, VALIDATION_LOSS
 from lit_rlhf.history.files import write_whole
 from lit_rlhf.history.responses import Selection, select_responses
 from lit_rlhf.history.run import Run
 from lit_rlhf.report import words
 from lit_rlhf.report.charts import charts, colours
 from lit_rlhf.report.curves import notable
+from lit_rlhf.report.delivery import delivered, last_checkpoint
 from lit_rlhf.report.diagnosis import Diagnosis, diagnose
+from lit_rlhf.report.figures import figures
 
 REPORT_FILE = "report.html"
-FIGURES = {SCORE: "training score", VALIDATION: "validation score", KL: "KL to the reference", DIVERSITY: "diversity"}
-FIGURES |= {LOSS: "training loss", VALIDATION_LOSS: "validation loss", ACCURACY: "validation accuracy"}
 MOST_LISTED_EVENTS = 200
 _PLOTLY = "<!-- plotly -->"  # its 5 MB go round the template, which would copy them several times
 
@@ -59,7 +59,7 @@ def write_report(runs: Sequence[Run], path: Path) -> list[Diagnosis]:
         for (name, run), colour in zip(named.items(), colours(named).values(), strict=True)
     ]
     drawn = [asdict(chart) for chart in charts(named)]
-    page = template("page.html").render(entries=entries, charts=drawn, differences=_differences(runs), figures=FIGURES)
+    page = template("page.html").render(entries=entries, charts=drawn, differences=_differences(runs))
     head, _, tail = page.partition(_PLOTLY)
     write_whole(path, head.encode(), b"<script>", _plotly_script(), b"</script>", tail.encode())
     return [entry.diagnosis for entry in entries]
@@ -114,8 +114,9 @@ def template(name: str) -> jinja2.Template:
         finalize=lambda value: value if isinstance(value, Markup) else words.visible(value),
     )
     environment.filters |= {"with_code": _with_code, "without_gaps": _without_gaps}
-    environment.filters |= {"number": words.number, "shortened": words.shortened}
+    environment.filters |= {"number": words.number, "shortened": words.shortened, "quoted": shlex.quote}
     environment.globals |= {"deeds": words.deeds, "listed": lambda events: notable(events, MOST_LISTED_EVENTS)}
+    environment.globals |= {"figures": figures, "delivered": delivered, "last_checkpoint": last_checkpoint}
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     return environment.get_template(name)
 

@@ -57,6 +57,10 @@ def counted(count: float, noun: str, decimals: int = 1) -> str:
     return f"{round(count, decimals):,.10g} {noun}{'' if count == 1 else 's'}"
 
 
+def listed(words: list[str]) -> str:
+    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
 def deeds(events: list[Event]) -> list[str]:
     """What each callback did and how often, the gravest first."""
     counts = Counter((event.action, event.callback) for event in events)

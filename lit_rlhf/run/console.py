@@ -13,11 +13,11 @@ from lit_rlhf.history.run import read_run
 from lit_rlhf.lightning_internals import validation_follows
 from lit_rlhf.logged import FreshMetrics
 from lit_rlhf.parallel.stopwatch import Stopwatch
+from lit_rlhf.report.delivery import RESULT_FOLDERS
 from lit_rlhf.report.diagnosis import diagnose
 from lit_rlhf.report.page import REPORT_FILE
 from lit_rlhf.report.words import number, visible
 from lit_rlhf.rollout import Rollout
-from lit_rlhf.run.folder import RESULT_FOLDERS
 from lit_rlhf.run.messages import places, results, summary, typical_response, verdict
 from lit_rlhf.run.progress import Progress
 from lit_rlhf.run.reporter import harmless, planned_iterations

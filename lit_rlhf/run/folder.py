@@ -18,9 +18,9 @@ from lit_rlhf.history.run import read_run
 from lit_rlhf.parallel import ranks
 from lit_rlhf.parallel.checkpoints import STATE_FILE, read_trainer_state
 from lit_rlhf.parallel.storage import explained
+from lit_rlhf.report.delivery import RESULT_FOLDERS
 
 SHARING_SECONDS = 70  # NFS may remember for a minute that a name was absent
-RESULT_FOLDERS = {"actor": "policy", "reward_model": "reward_model"}  # by the network that was trained
 _RUN_FILES: tuple[str, ...] = ("config.yaml", "metrics.csv", "events.jsonl", "rollouts", "validation", "checkpoints")
 _RUN_FILES += tuple(RESULT_FOLDERS.values())
 _SAVED_MARK = "last_checkpoint.txt"  # outside checkpoints/, which a purge or a partial copy may take

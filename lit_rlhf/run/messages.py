@@ -10,6 +10,7 @@ from rich.text import Text
 from lit_rlhf.conditions.metric_names import ACCURACY, LOSS, SCORE, VALIDATION, VALIDATION_LOSS
 from lit_rlhf.history.responses import prompt_text
 from lit_rlhf.history.run import Run
+from lit_rlhf.report.delivery import find_delivery
 from lit_rlhf.report.diagnosis import diagnose
 from lit_rlhf.report.findings import Finding
 from lit_rlhf.report.words import deeds, ending, number, shortened, visible
@@ -59,9 +60,8 @@ def summary(run: Run) -> Messages:
             change = diagnosis.kept.change(metric)
             yield label, Text.assemble(f"{number(change.start)} before, ", (number(change.end), "bold"), " after")
     yield "callbacks", Text(visible("; ".join(deeds(run.events))) or "did nothing")
-    restored = [event.restored_step for event in run.events if event.step >= run.last_step]
-    if steps := [step for step in restored if step is not None]:
-        yield "", Text(f"The policy is that of iteration {steps[-1]}.")
+    if (delivery := find_delivery(run)) and any(event.restored_step is not None for event in run.events):
+        yield "", Text(f"The policy is that of iteration {delivery.step}.")
 
 
 def results(folder: Path, *names: str) -> Messages:

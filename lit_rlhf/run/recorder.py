@@ -12,6 +12,7 @@ from lit_rlhf.events import EVENTS_FILE
 from lit_rlhf.history.config import CONFIG_FILE
 from lit_rlhf.history.files import keep_copy, remove_drafts, write_whole
 from lit_rlhf.history.reading import METRICS_FILE
+from lit_rlhf.history.responses import WEIGHTS_KEY
 from lit_rlhf.logged import FreshMetrics
 from lit_rlhf.parallel import ranks
 from lit_rlhf.parallel.storage import write_on_rank_zero
@@ -71,9 +72,8 @@ class Recorder(Callback):
         if not (self.save_rollouts and trainer.state.fn == "fit" and isinstance(rollout, Rollout)):
             return []
         held = dict(zip(rollout.batch.own_rows, rollout.own_samples, strict=True))
-        own = [
-            json.dumps(row, default=str).encode() + b"\n" for row in response_rows(rollout, held, trainer.global_step)
-        ]
+        rows, weights = response_rows(rollout, held, trainer.global_step), _weights(rollout)
+        own = [json.dumps(row | weights, default=str).encode() + b"\n" for row in rows]
         numbered, lines = list(zip(held, own, strict=True)), dict[int, bytes]()
         for lot in range(lots := math.ceil(len(rollout) / RESPONSES_IN_A_LOT)):
             lines.update(pair for share in ranks.collect(numbered[lot::lots]) for pair in share)
@@ -115,6 +115,12 @@ class Recorder(Callback):
             if _step_of(file) > resumed_at:
                 file.unlink()
         return MetricsTable(path / METRICS_FILE, keep_until=resumed_at)
+
+
+def _weights(rollout: Rollout) -> dict[str, dict[str, float]]:
+    """With each response, as a callback may change them. None where the score is simply its one part."""
+    weights = {name: rollout.part_weights.get(name, 0.0) for name in rollout.parts}
+    return {WEIGHTS_KEY: weights} if rollout.part_weights and list(weights.values()) != [1] else {}
 
 
 def _step_of(file: Path) -> float:

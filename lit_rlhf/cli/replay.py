@@ -6,31 +6,38 @@ from pathlib import Path
 from lightning.pytorch import Callback
 
 from lit_rlhf.callbacks import StabilityCallback
+from lit_rlhf.callbacks.base import for_task
 from lit_rlhf.callbacks.replay import replay
+from lit_rlhf.callbacks.seams.coefficient import require_one_controller
 from lit_rlhf.cli.arguments import parse_arguments
 from lit_rlhf.cli.classes import check_classes
 from lit_rlhf.cli.configs import read_configs
+from lit_rlhf.cli.log_options import LOG_HELP, add_log_options, one_log, tell_account
 from lit_rlhf.cli.parsing import Parser, instantiate, without_replaced_callbacks
 from lit_rlhf.cli.paths import search_for_imports
 from lit_rlhf.cli.terminal import plain_terminal
 from lit_rlhf.errors import UsageError, require_positive
-from lit_rlhf.history.reading import read_history
+from lit_rlhf.tasks import task_of_metrics
 
 
 def run(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(
         "lit-rlhf replay", description="Print a preset's events on a finished run, up to the first stop or rollback."
     )
-    parser.add_argument("metrics", type=Path, help="a CSV file, a run folder, or verl's console log")
+    parser.add_argument("log", type=Path, metavar="RUN", help=LOG_HELP)
     parser.add_argument("-c", "--config", type=Path, action="append", required=True, help="a preset; they add up")
     parser.add_argument("--max_steps", type=int, help="the run's planned iterations; by default, its last step")
-    parser.add_argument("--file_encoding", help="that of a log which is not UTF-8, such as cp1252")
+    add_log_options(parser)
     options = parse_arguments(parser, arguments)
     require_positive(max_steps=options.max_steps)
 
     with plain_terminal():
-        history = read_history(options.metrics, encoding=options.file_encoding)
-        for event in replay(read_callbacks(options.config), history, options.max_steps or max(history[-1][0], 1)):
+        log, callbacks = one_log(options), read_callbacks(options.config)
+        if not log.is_usable and not any(name in log.names for each in callbacks for name in each.watched_metrics()):
+            raise log.refusal()
+        require_one_controller(for_task(callbacks, task_of_metrics(metrics for _, metrics in log.history)))
+        tell_account(log)
+        for event in replay(callbacks, log.history, options.max_steps or max(log.history[-1][0], 1)):
             print(event.to_json())
 
 

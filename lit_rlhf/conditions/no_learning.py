@@ -124,7 +124,7 @@ class NoLearning(Condition):
         else:
             return None
         flag = f"Try `--model.actor_lr {rates[-1] * factor:.1e}`" if rates else "Raise `--model.actor_lr`"
-        return Obstacle("low rate", evidence, f"{flag}, or let `--config callbacks/autopilot.yaml` find the rate.")
+        return Obstacle("low rate", evidence, f"{flag}. Or let `--config callbacks/autopilot.yaml` find the rate.")
 
     def _recent(self, name: str) -> float:
         """NaN where it is not logged, so that every comparison is false."""

@@ -2,7 +2,7 @@
 
 import re
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, get_args
@@ -11,8 +11,10 @@ from lit_rlhf.errors import UsageError
 from lit_rlhf.events import EVENTS_FILE, Action, Baseline, Cause, Event
 from lit_rlhf.history.config import CONFIG_FILE, flatten, parse_config, without_secrets
 from lit_rlhf.history.files import read_records
-from lit_rlhf.history.reading import METRICS_FILE, History, read_history
-from lit_rlhf.history.status import Status
+from lit_rlhf.history.reading import METRICS_FILE, History, find_logs, read_logs
+from lit_rlhf.history.status import STATUS_FILE, Status
+from lit_rlhf.logs.log import Log, ReadOptions
+from lit_rlhf.logs.trainers import OURS
 from lit_rlhf.tasks import TASKS, task_of_metrics
 
 # An event's numbers. Older files have them only in the reason, in these phrases.
@@ -29,6 +31,7 @@ class Run:
     events: list[Event] = field(default_factory=list)
     status: Status | None = None
     config: str = ""
+    log: Log | None = None  # what was read, unless it is a run folder of ours
 
     @property
     def last_step(self) -> int:
@@ -59,19 +62,41 @@ class Run:
 
 
 def read_run(path: Path, encoding: str | None = None) -> Run:
-    """A run folder, or the bare metrics of a CSV file or of verl's console log."""
-    if not path.is_dir():
-        return Run(path, read_history(path, encoding=encoding))
-    if not (path / METRICS_FILE).exists():
-        inside = sorted(path.glob(f"*/{METRICS_FILE}"))
-        hint = f" Did you mean {inside[-1].parent}?" if inside else ""
-        raise UsageError(f"{path} is no run folder: it has no {METRICS_FILE}.{hint}")
+    """A run folder, or any trainer's log. Of several runs, the newest."""
+    return read_runs(path, ReadOptions(encoding=encoding))[-1]
+
+
+def read_runs(path: Path, options: ReadOptions) -> list[Run]:
+    if (path / METRICS_FILE).exists():
+        logs = find_logs(path, replace(options, is_live=is_run_folder(path)))
+        if len(logs) < 2:
+            return [_in_folder(path, logs[0] if logs else None)]
+    # Under our name for it, the file may be that of a run folder, which holds more.
+    logs = read_logs(path, options)
+    is_found = [path.is_dir() and log.path.name == METRICS_FILE and not log.name for log in logs]
+    return [
+        _in_folder(log.path.parent, log) if found else Run(Path(log.label), log.history, log=log)
+        for log, found in zip(logs, is_found, strict=True)
+    ]
+
+
+def is_run_folder(path: Path) -> bool:
+    return any((path / name).exists() for name in (STATUS_FILE, CONFIG_FILE, EVENTS_FILE))
+
+
+def read_events(folder: Path) -> list[Event]:
+    return [event for record in read_records(folder / EVENTS_FILE) if (event := _event(record))]
+
+
+def _in_folder(path: Path, log: Log | None) -> Run:
     try:
         config = (path / CONFIG_FILE).read_text("utf-8", "replace") if (path / CONFIG_FILE).exists() else ""
-        events = [event for record in read_records(path / EVENTS_FILE) if (event := _event(record))]
+        events = read_events(path)
     except OSError as error:
         raise UsageError(f"Cannot read {error.filename}: {error.strerror}.") from error
-    return Run(path, read_history(path, is_live=True), events, Status.read(path), without_secrets(config))
+    is_ours = log is None or (log.naming.trainer is OURS and is_run_folder(path))
+    history = log.history if log else []
+    return Run(path, history, events, Status.read(path), without_secrets(config), None if is_ours else log)
 
 
 def _event(record: dict[str, Any]) -> Event | None:

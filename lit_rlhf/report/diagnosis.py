@@ -5,7 +5,10 @@ from statistics import median
 
 from lit_rlhf.conditions.metric_names import DIVERSITY, ENGINE_KL, ENTROPY, KL, KL_COEF, SCORE, TASK_SCORE, VALIDATION
 from lit_rlhf.events import Event
+from lit_rlhf.history.onset import way_back
 from lit_rlhf.history.run import Run
+from lit_rlhf.logs.log import Log
+from lit_rlhf.logs.options import in_their_options
 from lit_rlhf.report.course import EDGE, Course
 from lit_rlhf.report.falls import Fall, find_fall, leading_with
 from lit_rlhf.report.faults import FAR_KL, LOW_ENTROPY, Faults
@@ -44,7 +47,20 @@ def diagnose(run: Run) -> Diagnosis:
         verdict = leading_with(fall, verdict, course)
     if verdict.tone == "good" and is_rl:
         notes += _caveats(course, faults)
+    if run.log:
+        verdict = replace(verdict, advice=_for_its_trainer(run.log, course, verdict, has_fault=bool(findings or fall)))
+        notes = [in_their_options(note, run.log.naming.trainer) for note in notes]
     return Diagnosis(verdict, others, notes, Course(run.history, run.events) if run.stop else course, fall)
+
+
+def _for_its_trainer(log: Log, course: Course, verdict: Finding, has_fault: bool) -> list[str]:
+    """The advice on a bare log, which no callback has taken back to healthy weights."""
+    advice = list(filter(None, (in_their_options(each, log.naming.trainer) for each in verdict.advice)))
+    if not has_fault or verdict.tone != "bad":
+        return advice
+    lasting = [alarm.since for alarm in course.alarms.values() if alarm.lasts]
+    since = min([*lasting, *filter(None, [verdict.since])], default=None)
+    return advice if since is None else [way_back(log, since).sentence, *advice]
 
 
 def _without_fault(run: Run, course: Course, rollbacks: list[Event]) -> Finding:

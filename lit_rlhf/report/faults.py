@@ -55,7 +55,8 @@ SIGNS = {
     "long": (
         "Length runaway",
         "The responses have grown into the length limit, and the score has not gained by it.",
-        "Read the last responses for repetition, and add `OverlongPenalty` or `--data.mask_truncated true`.",
+        "Read the last responses for repetition. Add `OverlongPenalty`. "
+        "Leave those that are cut off out of the loss with `--data.mask_truncated true`.",
     ),
     "climb": (
         "Gradient explosion",
@@ -138,7 +139,7 @@ class Faults:
         else:
             return None
         advice = [
-            "Try `--data.engine TorchEngine`. If the gap closes, the engine is the cause.",
+            "Try `--data.engine TorchEngine`: if the gap closes, the engine is the cause.",
             "Check that the engine takes each weight update, and that it neither quantises nor samples differently.",
         ]
         if overlaps:

@@ -23,6 +23,7 @@ from lit_rlhf.report.course import Course
 from lit_rlhf.report.words import number
 
 LEAST_KL_COEF = 0.02  # what Rollback lifts the coefficient to
+WATCH = "To end the next run at its first alarm, leave `lit-rlhf watch LOG --on_alarm COMMAND` running beside it."
 
 Tone = Literal["good", "unsure", "bad"]
 
@@ -84,12 +85,19 @@ def is_steered(run: Run) -> bool:
     return any(event.kl_target is not None for event in run.events)
 
 
+def _is_foreign(run: Run) -> bool:
+    return run.log is not None and run.log.naming.trainer.options is not None
+
+
 def more_penalty(run: Run, course: Course) -> list[str]:
     coef = course.end(KL_COEF)
     if is_steered(run):
         return ["Lower the `target` of `AdaptiveKL`, or start it from a higher `--model.kl_coef`."]
     if run.options.get("model.use_reference") is False:
         return ["Hold the policy near its start with `--model.use_reference true` and a `--model.kl_coef` above 0."]
+    if _is_foreign(run) and not course.values(KL):
+        flags = f"--model.use_reference true --model.kl_coef {LEAST_KL_COEF}"
+        return [f"The log shows no KL to a reference. If the run has no KL penalty, add one: `{flags}`."]
     if coef == 0:
         return [f"The run has no KL penalty. Add one: `--model.kl_coef {LEAST_KL_COEF}`."]
     if coef > 0:
@@ -106,6 +114,8 @@ def scaled_rate(course: Course, factor: float) -> list[str]:
 
 
 def guards(run: Run) -> list[str]:
+    if _is_foreign(run):
+        return [WATCH]
     has_rolled_back = any(event.action == "rollback" for event in run.events)
     if has_rolled_back or "Rollback" in str(run.options.get("trainer.callbacks")):
         return []

@@ -16,6 +16,7 @@ from markupsafe import Markup, escape
 from lit_rlhf.history.files import write_whole
 from lit_rlhf.history.responses import Selection, select_responses
 from lit_rlhf.history.run import Run
+from lit_rlhf.logs.account import account
 from lit_rlhf.report import words
 from lit_rlhf.report.charts import charts, colours
 from lit_rlhf.report.curves import notable
@@ -116,7 +117,12 @@ def template(name: str) -> jinja2.Template:
     environment.filters |= {"with_code": _with_code, "without_gaps": _without_gaps}
     environment.filters |= {"number": words.number, "shortened": words.shortened, "quoted": shlex.quote}
     environment.globals |= {"deeds": words.deeds, "listed": lambda events: notable(events, MOST_LISTED_EVENTS)}
-    environment.globals |= {"figures": figures, "delivered": delivered, "last_checkpoint": last_checkpoint}
+    environment.globals |= {
+        "figures": figures,
+        "delivered": delivered,
+        "last_checkpoint": last_checkpoint,
+        "account": account,
+    }
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     return environment.get_template(name)
 

@@ -1,10 +1,10 @@
 import pytest
 
 from lit_rlhf import UsageError
-from lit_rlhf.history import reading
 from lit_rlhf.history.reading import read_history
 from lit_rlhf.history.responses import select_responses
 from lit_rlhf.history.run import read_run
+from lit_rlhf.logs import formats
 from tests.tiny import write_jsonl
 
 EXPECTED = [(1, {"kl/ref": 0.5}), (2, {"kl/ref": -0.001, "val/score": 3})]
@@ -53,7 +53,7 @@ def test_a_verl_console_log(tmp_path):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("a,b\n1,2\n", "neither a CSV file with a column `step`"),
+        ("Some words.\n", "holds no rows of metrics"),
         ("step,kl\n", "holds no rows"),
         ("step,kl\n1,0.1\n2,high\n", "line 3, column 'kl': 'high' is not a number"),
         ("step,kl\n1,0,1\n", "line 2 has 3 cells"),
@@ -76,7 +76,7 @@ def test_a_bad_file_is_named_with_its_place(tmp_path, content, message):
 
 
 def test_an_oversized_file_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(reading, "MAX_MIB", 1)
+    monkeypatch.setattr(formats, "MAX_MIB", 1)
     (tmp_path / "metrics.csv").write_text("step,kl\n" + "1,0.1\n" * 200_000)
     with pytest.raises(UsageError, match=r"metrics\.csv is too long.*1 MiB"):
         read_history(tmp_path)

@@ -139,7 +139,6 @@ def test_runs_overlay_under_names_that_tell_them_apart_and_no_key_is_shown(tmp_p
     ("arguments", "cause"),
     [
         ("nowhere", "Cannot read nowhere"),
-        (".", "Did you mean run?"),
         ("run --output run/metrics.csv", "would overwrite run/metrics.csv"),
         ("run --output run/metrics.csv/page.html", "Cannot write"),
     ],

@@ -1,0 +1,1 @@
+"""A real TRL run, watched and diagnosed from outside."""

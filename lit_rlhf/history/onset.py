@@ -1,0 +1,84 @@
+"""Finds where a run began to go wrong, which is some steps before any alarm can tell."""
+
+import math
+from dataclasses import dataclass
+from itertools import takewhile
+from pathlib import Path
+from statistics import median
+
+from lit_rlhf.conditions.base import noise
+from lit_rlhf.conditions.metric_names import ENTROPY, GRAD_NORM, LENGTH, LOSS, SCORE, VALIDATION
+from lit_rlhf.logs.checkpoints import checkpoints_of
+from lit_rlhf.logs.log import Log
+from lit_rlhf.logs.records import History
+
+LOOKBACK, LEVEL, LAST = 100, 5, 3  # readings: to search, that make a level, and that stand for the alarm
+SHARE = 0.25  # of the way from the healthy level to the alarm's, from which a reading counts as bad
+SIGMAS = 3.0
+# Which way is worse; and for a size, the factor on it that is a change.
+_MEASURES = [(SCORE, -1, None), (LOSS, 1, None), (ENTROPY, 1, 2), (LENGTH, -1, 2), (GRAD_NORM, 1, 4)]
+
+
+@dataclass(frozen=True)
+class WayBack:
+    step: int  # whose weights are the last that were seen to be healthy
+    checkpoints: dict[int, Path]
+
+    @property
+    def checkpoint(self) -> Path | None:
+        return self.checkpoints.get(max((step for step in self.checkpoints if step <= self.step), default=-1))
+
+    @property
+    def sentence(self) -> str:
+        if not self.step:
+            return "The last healthy step is 0, so start again from the original model."
+        found = f"The last healthy step is {self.step}."
+        if self.checkpoint:
+            return f"{found} Go back to the checkpoint `{self.checkpoint}`."
+        if self.checkpoints:
+            return f"{found} No checkpoint beside the log is that old: the first is of step {min(self.checkpoints)}."
+        return f"{found} Go back to a checkpoint from then or earlier."
+
+
+def way_back(log: Log, alarm_step: int) -> WayBack:
+    return WayBack(last_healthy_step(log.history, alarm_step), checkpoints_of(log))
+
+
+def last_healthy_step(history: History, alarm_step: int) -> int:
+    """A step's responses come from the weights of the step before, so those are what it vouches for."""
+    rows = [(step, metrics) for step, metrics in history if step <= alarm_step]
+    last_good = [max((step for step, _ in rows if step < alarm_step), default=0)]
+    for name, sign, factor in _MEASURES:
+        series = [(step, row[name]) for step, row in rows if name in row][-LOOKBACK:]
+        last_good += [step for step, _ in takewhile(lambda each: not math.isfinite(each[1]), reversed(series))]
+        series = [(step, value) for step, value in series if math.isfinite(value) and (value > 0 or not factor)]
+        badness = [sign * (math.log(value) if factor else value) for _, value in series]
+        if (good := _good_readings(badness, math.log(factor) if factor else 0.0)) is not None:
+            last_good.append(series[good - 1][0])
+    return max(min(min(last_good) - 1, _last_good_validation(rows)), 0)
+
+
+def _good_readings(badness: list[float], least_change: float) -> int | None:
+    """How many came before a turn for the worse that lasts to the end. None if there is no such turn."""
+    if len(badness) < LEVEL + LAST:
+        return None
+    levels = [median(badness[at : at + LEVEL]) for at in range(len(badness) - LEVEL + 1)]
+    best_at = min(range(len(levels)), key=lambda at: (levels[at], -at))
+    now = median(badness[-LAST:])
+    usual = median([value for value in badness[best_at:] if value < (levels[best_at] + now) / 2] or [now])
+    if now - usual <= max(least_change, SIGMAS * noise(badness, ignore=1) / math.sqrt(LAST)):
+        return None
+    # The stretch at the end that lies furthest above the line in sum, which a single good reading does not break.
+    line, excess, worst = usual + SHARE * (now - usual), 0.0, (0.0, len(badness))
+    for at in range(len(badness) - 1, best_at, -1):
+        excess += badness[at] - line
+        worst = max(worst, (excess, at))
+    return worst[1]
+
+
+def _last_good_validation(rows: History) -> int:
+    """Validation sees the weights of its own step."""
+    scores = [(step, row[VALIDATION]) for step, row in rows if math.isfinite(row.get(VALIDATION, math.nan))]
+    best = max((score for _, score in scores), default=0.0)
+    good = [step for step, score in scores if score >= best - 0.15 * abs(best)]
+    return good[-1] if good and good[-1] < scores[-1][0] else rows[-1][0] if rows else 0

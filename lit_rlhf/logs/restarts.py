@@ -1,0 +1,87 @@
+"""Puts records in the order of their steps. A restart replaces the steps that it repeats, or begins another run."""
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+
+from lit_rlhf.logs.records import History, Metrics, Record
+
+
+@dataclass
+class Attempt:
+    """A run, with all its resumes."""
+
+    name: str
+    steps: dict[int, Metrics] = field(default_factory=dict)
+    restarts: list[tuple[int, int]] = field(default_factory=list)  # the step that it had reached, and went back to
+
+    @property
+    def history(self) -> History:
+        return [(step, self.steps[step]) for step in sorted(self.steps)]
+
+    def add(self, record: Record) -> None:
+        if record.step in self.steps:
+            self.steps[record.step] |= record.metrics
+        else:
+            self.steps[record.step] = record.metrics
+
+
+def tell_apart(records: Sequence[Record], telling: Collection[str]) -> list[Attempt]:
+    """`telling` are the metrics that a step logs only once, unlike the epoch or the time."""
+    telling = frozenset(telling)
+    if not _repeats(records, telling) and _is_one_run(records):  # in whatever order, as after sorting by a column
+        return _in_order("", sorted(records, key=lambda record: record.step), telling)
+    by_name: dict[str, list[Record]] = {}
+    for record in records:
+        by_name.setdefault(record.run, []).append(record)
+    attempts = []
+    for name, own in by_name.items():
+        is_logged_in_order = _repeats(own, telling)
+        attempts += _in_order(name, own if is_logged_in_order else sorted(own, key=lambda each: each.step), telling)
+    return attempts
+
+
+def _is_one_run(records: Sequence[Record]) -> bool:
+    """A column such as `seed` may differ from row to row, or name the parts of a run that was resumed."""
+    steps: dict[int, str] = {}
+    return all(steps.setdefault(record.step, record.run) == record.run for record in records)
+
+
+def _repeats(records: Sequence[Record], telling: frozenset[str]) -> bool:
+    """Whether a step has logged a metric twice."""
+    seen: dict[int, Record] = {}
+    for record in records:
+        if earlier := seen.get(record.step):
+            if not telling.isdisjoint(earlier.metrics.keys() & record.metrics.keys()):
+                return True
+            record = Record(record.step, earlier.metrics | record.metrics)
+        seen[record.step] = record
+    return False
+
+
+def _in_order(name: str, records: Sequence[Record], telling: frozenset[str]) -> list[Attempt]:
+    attempts, highest = [Attempt(name)], -1
+    first_trained = math.inf  # a resume repeats only later steps
+    for record in records:
+        attempt = attempts[-1]
+        if record.step < highest and _is_restart(attempt, record, telling):
+            if record.step <= first_trained:
+                attempts.append(attempt := Attempt(name))
+                first_trained = math.inf
+            else:
+                attempt.restarts.append((highest, record.step))
+                attempt.steps = {step: row for step, row in attempt.steps.items() if step <= record.step}
+            highest = -1
+        attempt.add(record)
+        highest = max(highest, record.step)
+        if 0 < record.step < first_trained and not telling.isdisjoint(record.metrics):
+            first_trained = record.step
+    return attempts
+
+
+def _is_restart(attempt: Attempt, record: Record, telling: frozenset[str]) -> bool:
+    """And not an evaluation that ended late, whose metrics no step since has logged."""
+    names = telling.intersection(record.metrics)
+    if names and record.step < min(attempt.steps):
+        return True
+    return any(step >= record.step and not names.isdisjoint(row) for step, row in reversed(attempt.steps.items()))

@@ -97,9 +97,10 @@ def gmpo(tokens: Tokens, clip: Clip) -> TokenLoss:
     """The geometric mean of a response's ratios, each clipped in log space, which one outlier hardly moves."""
     log_ratio, advantages = tokens.logprobs - tokens.old_logprobs, tokens.advantages
     bounded = torch.where(advantages > 0, log_ratio.clamp(max=clip.high), log_ratio.clamp(min=-clip.low))
-    mean_log_ratio = response_means(masked(bounded, advantages != 0), tokens.mask)
-    loss = -response_means(advantages, tokens.mask) * mean_log_ratio.clamp(max=MAX_SEQUENCE_LOG_RATIO).exp()
-    return TokenLoss(loss.expand_as(log_ratio), (bounded != log_ratio) & (advantages != 0))
+    mean_log_ratio = response_means(masked(bounded, advantages != 0), tokens.mask).detach()
+    # The gradient passes through each token's own ratio, so that each keeps its own advantage and importance weight.
+    ratio = (mean_log_ratio + (bounded - bounded.detach())).clamp(max=MAX_SEQUENCE_LOG_RATIO).exp()
+    return TokenLoss(-advantages * ratio, (bounded != log_ratio) & (advantages != 0))
 
 
 POLICY_LOSSES: dict[str, PolicyLoss] = {

@@ -44,6 +44,12 @@ def test_under_gmpo_an_outlier_counts_only_up_to_the_clip():
     assert slopes(Objective("gmpo", 0.4, 0.4), [1e-6, 0.5], [0.9, 0.5], 1) == pytest.approx([0, math.exp(0.2)])
 
 
+def test_under_gmpo_each_token_keeps_its_own_importance_weight():
+    logprobs, weighted = torch.full((1, 3), -1.0, requires_grad=True), torch.tensor([[0.0, 0.5, 2.0]])
+    Objective("gmpo")(logprobs, logprobs.detach(), weighted).value.backward()
+    torch.testing.assert_close(logprobs.grad, -weighted / 3)
+
+
 def estimate(module, scores, lengths, values=None, **fields):
     samples = [Sample(Prompt("p"), "r", (1,) * length) for length in lengths]
     rollout = Rollout.collate(samples, [[0.0] * length for length in lengths], scores, len(scores), **fields)

@@ -26,6 +26,7 @@ class Batch:
     ids: Tensor  # [N]
     loss_mask: Tensor  # [N] True on the tokens that the policy wrote, and not on a tool's
     together: int = 1  # neighbouring responses that a loss must see in one micro-batch, as a pair's two
+    kept: Tensor | None = None  # [N, width] under top-k or top-p, the tokens that the sampler drew each from
 
     def __len__(self) -> int:
         return len(self.lengths)

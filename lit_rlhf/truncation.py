@@ -1,11 +1,11 @@
-"""Top-k and top-p, for the sampler and for the trainer that must compare itself with it."""
+"""Top-k and top-p, for the sampler and for the trainer that follows it."""
 
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-_ROWS_AT_ONCE = 128  # ranking takes many times their memory
+NO_TOKEN = -1  # pads a list of kept tokens
 
 
 @dataclass(frozen=True)
@@ -25,8 +25,3 @@ class Truncation:
             mass_above = ranked.cumsum(-1) - ranked
             ranked = ranked.masked_fill(mass_above >= self.top_p * ranked.sum(-1, keepdim=True), 0)
         return torch.zeros_like(probs).scatter_(-1, order, ranked)
-
-    def log_kept_mass(self, probs: Tensor, drawn: Tensor) -> Tensor:
-        """What renormalising takes off a log-prob. The drawn token was kept, whatever rounding says here. [N]"""
-        pieces = zip(probs.split(_ROWS_AT_ONCE), drawn[:, None].split(_ROWS_AT_ONCE), strict=True)
-        return torch.cat([self(rows).scatter(-1, at, rows.gather(-1, at)).sum(-1) for rows, at in pieces]).log()

@@ -1,6 +1,7 @@
 """The policy's loss, as an object that callbacks can change."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -72,6 +73,7 @@ class Objective:
         anchor_logprobs: Tensor | None = None,
         kl_penalty: Tensor | None = None,
         share: Share | None = None,
+        as_sampled: tuple[Tensor, Tensor] | None = None,
     ) -> Loss:
         """The loss of a batch. Every argument is [B, T], or [B] for one action in each row.
 
@@ -85,6 +87,8 @@ class Objective:
             anchor_logprobs: Likewise, under the earlier weights that `Leash` holds the policy to.
             kl_penalty: Coefficient × KL, where the KL is charged in the loss.
             share: For a micro-batch, its part of the whole mini-batch: `objective.share(mask)[rows]`.
+            as_sampled: `logprobs` and `old_logprobs` renormalised over the tokens that top-k and top-p kept.
+                The policy loss takes these, and the other terms the whole distribution's.
         """
         shape = (len(logprobs), 1) if logprobs.dim() == 1 else logprobs.shape
         real = (torch.ones_like(logprobs) if mask is None else mask).bool().reshape(shape)
@@ -96,7 +100,8 @@ class Objective:
         tokens = Tokens(clean(logprobs), clean(old_logprobs), clean(advantages), real, *optional)
         share = share or self.share(real, dtype=torch.promote_types(logprobs.dtype, torch.float32))
 
-        policy = self._policy_loss(tokens)
+        now, old = (tokens.logprobs, tokens.old_logprobs) if as_sampled is None else map(clean, as_sampled)
+        policy = self._policy_loss(replace(tokens, logprobs=now, old_logprobs=old))
         terms = {"pg": policy.loss, "kl": kl_penalty}
         terms |= {name: self.terms[name](tokens) for name in sorted(self.terms)}  # so that the order changes no bit
         parts = {name: (clean(term) * share.of_loss).sum() for name, term in terms.items() if term is not None}

@@ -16,6 +16,7 @@ from lit_rlhf.models.lora import Lora, adapters_off
 from lit_rlhf.models.matmul import exact_products
 from lit_rlhf.models.network import Network
 from lit_rlhf.models.packing import PROBE, Packing, agree, hidden_states
+from lit_rlhf.models.sampling_mask import SamplingMask
 from lit_rlhf.parallel.grid import ONE_PROCESS, Grid
 from lit_rlhf.truncation import Truncation
 
@@ -62,7 +63,8 @@ class Actor(Network):
             weight, bias = (None if part is None else part.clone() for part in (logits.weight, logits.bias))
             return replace(logits, weight=weight, bias=bias)
         targets = layout.select(sequences.targets(self.lm.device))
-        stats = token_stats(logits, targets, self.chunk_tokens, reference, truncation)
+        mask = SamplingMask(truncation, targets, sequences.kept_in(layout)) if truncation else None
+        stats = token_stats(logits, targets, self.chunk_tokens, reference, mask)
         return TokenStats(*(self._by_response(stat, layout, sequences) for stat in stats))
 
     def place(self, grid: Grid) -> None:

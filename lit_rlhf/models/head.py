@@ -8,9 +8,10 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from lit_rlhf.models.onednn import product
-from lit_rlhf.truncation import Truncation
+from lit_rlhf.models.sampling_mask import SamplingMask
 
 _FORBIDDEN = -1e9  # in place of a logit of −inf, which would make the entropy NaN
+_LEAST_MASS = torch.finfo(torch.float32).tiny
 
 
 class TokenStats(NamedTuple):
@@ -62,18 +63,18 @@ def token_stats(
     targets: Tensor,
     chunk_tokens: int,
     reference: LazyLogits | None = None,
-    truncation: Truncation | None = None,
+    mask: SamplingMask | None = None,
 ) -> TokenStats:
-    """Log-probs of `targets` [N], entropies and exact KLs, all differentiable."""
+    """Log-probs of `targets` [N], entropies, exact KLs and the mass in `mask`, all differentiable."""
     factors = (logits.states, logits.weight, logits.bias)
-    return TokenStats(*_ChunkedStats.apply(*factors, logits, targets, chunk_tokens, reference, truncation))
+    return TokenStats(*_ChunkedStats.apply(*factors, logits, targets, chunk_tokens, reference, mask))
 
 
 class _ChunkedStats(torch.autograd.Function):
     """Recomputes each chunk's logits in the backward pass. An output that the loss ignores costs nothing.
 
     With p = softmax(z), the derivatives by z are: onehot − p for a log-prob, −p (log p + H) for the
-    entropy H, and p (log p − log q − KL) for the KL to q.
+    entropy H, p (log p − log q − KL) for the KL to q, and for the log of a mask's mass, p renormalised over it, less p.
     """
 
     @staticmethod
@@ -86,7 +87,7 @@ class _ChunkedStats(torch.autograd.Function):
         targets: Tensor,
         chunk_tokens: int,
         reference: LazyLogits | None,
-        truncation: Truncation | None,
+        mask: SamplingMask | None,
     ) -> tuple[Tensor, ...]:
         dtype = torch.promote_types(states.dtype, torch.float32)
         chosen, entropy, kl, kept = (states.new_zeros(len(states), dtype=dtype) for _ in TokenStats._fields)
@@ -97,21 +98,23 @@ class _ChunkedStats(torch.autograd.Function):
             scratch = torch.empty_like(chunk) if scratch is None else scratch
             probs = torch.exp(logprobs, out=scratch[: len(chunk)])
             chosen[rows] = logprobs.gather(-1, targets[rows, None])[:, 0]
-            if truncation:
-                kept[rows] = truncation.log_kept_mass(probs, targets[rows])
+            if mask is not None:
+                mass = torch.cat([_mass(inside) for _, inside in mask[rows].pieces(probs)])[:, 0]
+                kept[rows] = mass.log().maximum(chosen[rows])  # or rounding could give a probability above 1
             if reference is not None:
                 kl[rows] = -reference[rows].log_softmax(-1).sub_(logprobs).mul_(probs).sum(-1)
             entropy[rows] = -logprobs.mul_(probs).sum(-1)
             del chunk, logprobs
         ctx.save_for_backward(states, weight, bias, targets, entropy, kl)
-        ctx.settings, ctx.reference = replace(logits, states=torch.empty(0)), reference
+        ctx.settings, ctx.reference, ctx.mask = replace(logits, states=torch.empty(0)), reference, mask
         ctx.set_materialize_grads(False)
-        ctx.mark_non_differentiable(kept)
+        if mask is None:
+            ctx.mark_non_differentiable(kept)
         return chosen, entropy, kl, kept
 
     @staticmethod
     def backward(
-        ctx: Any, by_logprob: Tensor | None, by_entropy: Tensor | None, by_kl: Tensor | None, _: None
+        ctx: Any, by_logprob: Tensor | None, by_entropy: Tensor | None, by_kl: Tensor | None, by_kept: Tensor | None
     ) -> tuple[Tensor | None, ...]:
         states, weight, bias, targets, entropy, kl = ctx.saved_tensors
         logits = replace(ctx.settings, states=states, weight=weight, bias=bias)
@@ -136,7 +139,10 @@ class _ChunkedStats(torch.autograd.Function):
             if by_kl is not None and ctx.reference is not None:
                 log_ratio = logprobs - ctx.reference[rows].log_softmax(-1)
                 times_p = times_p + by_kl[rows, None] * (log_ratio - kl[rows, None])
-            logprobs.exp_().mul_(times_p)
+            if by_kept is None:
+                logprobs.exp_().mul_(times_p)
+            else:
+                _weigh_with_mask(logprobs.exp_(), times_p, by_kept[rows, None], ctx.mask[rows])
             grad.scatter_add_(-1, targets[rows, None], by_logprob[rows, None])
             grad = (grad if isinstance(slope, float) and slope == 1 else grad.mul_(slope)).to(states.dtype)
 
@@ -149,3 +155,13 @@ class _ChunkedStats(torch.autograd.Function):
                 bias_grad += grad.sum(0, dtype=dtype)
             del grad, logprobs, times_p, slope  # or they would lie beside the next chunk
         return states_grad, weight_grad if held is None else None, bias_grad, None, None, None, None, None
+
+
+def _mass(probs: Tensor) -> Tensor:
+    return probs.sum(-1, keepdim=True).clamp(min=_LEAST_MASS)
+
+
+def _weigh_with_mask(probs: Tensor, times_p: Tensor, by_kept: Tensor, mask: SamplingMask) -> None:
+    """Turn `probs` into their part of the gradient, in place."""
+    for rows, inside in mask.pieces(probs):
+        probs[rows].mul_(times_p[rows] - by_kept[rows]).addcmul_(inside.div_(_mass(inside)), by_kept[rows])

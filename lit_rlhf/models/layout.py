@@ -26,6 +26,7 @@ class Sequences:
     prompts: tuple[TokenIds, ...]  # one for each response; equal neighbours are computed once
     responses: tuple[TokenIds | Tensor, ...]  # a tensor is of int64, on the host
     width: int  # T, to which results are padded
+    kept: Tensor | None = None  # [N, width] on the host: the tokens that the sampler drew each from
 
     @cached_property
     def lengths(self) -> np.ndarray:
@@ -43,6 +44,9 @@ class Sequences:
     def targets(self, device: torch.device) -> Tensor:
         """[N]"""
         return indices(_joined(self.responses), device)
+
+    def kept_in(self, layout: "Layout") -> Tensor | None:
+        return self.kept if self.kept is None or layout.own is None else self.kept[layout.own.cpu()]
 
     def pad(self, flat: Tensor) -> Tensor:
         """[N] -> [B, T]"""

@@ -283,15 +283,14 @@ class RLHFModule(OnPolicyModule):
 
     def _actor_loss(self, rollout: Rollout, sequences: Sequences, known: Experience) -> Result:
         kl_coef = self.kl_coef if self.penalty.in_loss else None
-        is_lone = known.old_logprobs is None
-        now = self._score(self.actor, rollout, sequences, with_kl=bool(kl_coef), as_sampler=is_lone)
-        known = known.with_old_policy(now) if is_lone else known
+        now = self._score(self.actor, rollout, sequences, with_kl=bool(kl_coef), as_sampler=True)
+        known = known.with_old_policy(now) if known.old_logprobs is None else known
         assert known.old_logprobs is not None and known.sampler_logprobs is not None
 
         advantages, kl_penalty, dropped = known.advantages, None, {}
         if rollout.origin.is_off_policy or self.correction.drops:
             log_rho = known.sampler_logprobs - known.engine_logprobs
-            weights = self.correction(log_rho, now.logprobs - known.old_logprobs, advantages, known.mask)
+            weights = self.correction(log_rho, now.sampler_logprobs - known.sampler_logprobs, advantages, known.mask)
             advantages = advantages * weights
             if self.correction.drops:
                 dropped = {"dropped_fraction": ((weights == 0) * known.share.of_tokens).sum()}
@@ -307,6 +306,7 @@ class RLHFModule(OnPolicyModule):
             anchor_logprobs=known.anchor_logprobs,
             kl_penalty=kl_penalty,
             share=known.share,
+            as_sampled=(now.sampler_logprobs, known.sampler_logprobs) if rollout.truncation else None,
         )
         return Result(now, loss.value, loss.metrics | dropped)
 

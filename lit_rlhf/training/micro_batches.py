@@ -30,6 +30,7 @@ class MicroBatches:
         wanted = [[row for step in plan for row in step[rank // team].rows] for rank in range(world)]
         self._senders = {row: rank for rank in range(0, world, team) for row in wanted[rank]}
         self._ids = batch.fetch(batch.ids, wanted)
+        self._kept = None if batch.kept is None else batch.fetch(batch.kept, wanted)
 
         given = {} if columns is None else vars(columns)
         self._dtypes = {name: column.dtype for name, column in given.items() if isinstance(column, Tensor)}
@@ -66,7 +67,8 @@ class MicroBatches:
     def _of(self, rows: list[int]) -> tuple[Sequences, Any]:
         width = max((self.batch.lengths[row] for row in rows), default=1)
         prompts = tuple(self.batch.prompts[row] for row in rows)
-        sequences = Sequences(prompts, tuple(self._ids[row] for row in rows), width)
+        kept = torch.cat([self._kept[row] for row in rows]) if self._kept and rows else None
+        sequences = Sequences(prompts, tuple(self._ids[row] for row in rows), width, kept)
         if not self._dtypes:
             return sequences, self.columns
         values = [self._values[row] for row in rows]

@@ -11,7 +11,6 @@ from lit_rlhf import RLHFModule, RolloutDataModule, UsageError
 from lit_rlhf.callbacks import Rollback
 from lit_rlhf.conditions import Above
 from lit_rlhf.engines import TorchEngine, VLLMEngine, sampler, vllm_engine, vllm_options
-from lit_rlhf.truncation import Truncation
 from tests.engines.sleepy import GPU, SleepyLLM
 from tests.tiny import PROMPTS, Gradients, variety
 
@@ -109,11 +108,6 @@ def test_the_alarm_allows_what_the_precision_explains(fit):
     )
     with pytest.raises(UsageError, match=r"Skewed and the trainer disagree.*float32 allows 0\.0001.*never agreed"):
         fit(data={"engine": Skewed(1.05, torch.float32)})
-
-
-def test_a_token_just_outside_the_trainers_top_k_counts_as_kept():
-    mass = Truncation(top_k=2).log_kept_mass(torch.tensor([[0.5, 0.3, 0.2]] * 2), torch.tensor([0, 2])).exp()
-    assert mass.tolist() == pytest.approx([0.8, 1.0])
 
 
 def test_diverged_weights_are_named(fit):

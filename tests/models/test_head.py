@@ -5,7 +5,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lit_rlhf.models.head import LazyLogits, token_stats
-from lit_rlhf.truncation import Truncation
+from lit_rlhf.models.sampling_mask import SamplingMask
+from lit_rlhf.truncation import NO_TOKEN, Truncation
 
 
 @pytest.mark.parametrize("cap", [None, 2.0])
@@ -42,7 +43,8 @@ def test_entropy_has_its_gradient():
     assert logits.grad[0].tolist() == pytest.approx([0.0206, -0.0206], abs=1e-4)
 
 
-def test_no_tensor_exceeds_one_chunk_of_logits():
+@pytest.mark.parametrize("truncation", [None, Truncation(top_k=50)])
+def test_no_tensor_exceeds_one_chunk_of_logits(truncation):
     class Largest(TorchDispatchMode):
         size = 0
 
@@ -52,19 +54,49 @@ def test_no_tensor_exceeds_one_chunk_of_logits():
             return result
 
     states, weight = torch.randn(2048, 16, requires_grad=True), torch.randn(32768, 16, requires_grad=True)
+    targets, listed = torch.randint(32768, (2048,)), torch.tensor([[3, 9], [NO_TOKEN] * 2] * 1024)
+    mask = truncation and SamplingMask(truncation, targets, listed)
     with Largest() as largest:
-        stats = token_stats(LazyLogits(states, weight), torch.randint(32768, (2048,)), 128)
-        (stats.logprobs + stats.entropy).sum().backward()
+        stats = token_stats(LazyLogits(states, weight), targets, 128, mask=mask)
+        (stats.sampler_logprobs + stats.entropy).sum().backward()
 
     assert largest.size == 16 * 2**20
 
 
 def test_top_k_renormalises_only_the_samplers_logprob():
     logits = LazyLogits(torch.tensor([[0.5, 0.3, 0.2]]).log().requires_grad_())
-    stats = token_stats(logits, torch.tensor([0]), 8, truncation=Truncation(top_k=2))
+    stats = token_stats(logits, torch.tensor([0]), 8, mask=SamplingMask(Truncation(top_k=2), torch.tensor([0])))
 
     assert (stats.logprobs.exp().item(), stats.sampler_logprobs.exp().item()) == pytest.approx((0.5, 0.625))
-    assert not stats.log_kept_mass.requires_grad
+
+
+@pytest.mark.parametrize("lists", [False, True])
+def test_under_a_mask_the_logprob_and_its_gradient_are_a_masked_log_softmaxs(lists):
+    torch.manual_seed(0)
+    rows, truncation = 300, Truncation(0.8, 6)
+    factors = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in ((rows, 4), (11, 4), (11,))]
+    logits, targets, mix = torch.nn.functional.linear(*factors) / 0.7, torch.randint(11, (rows,)), torch.randn(rows)
+
+    inside, listed = truncation(logits.softmax(-1)) > 0, torch.full((rows, 4), NO_TOKEN, dtype=torch.int32)
+    for row in range(0, rows, 2) if lists else ():  # sets that the trainer's own ranking would not give
+        ids = torch.randperm(11)[: 1 + row // 2 % 4]
+        inside[row], listed[row, : len(ids)], targets[row] = torch.isin(torch.arange(11), ids), ids, ids[-1]
+    inside[range(rows), targets] = True
+    masked = logits.masked_fill(~inside, -math.inf).log_softmax(-1)[range(rows), targets]
+    mask = SamplingMask(truncation, targets, listed if lists else None)
+    stats = token_stats(LazyLogits(*factors, temperature=0.7), targets, 200, mask=mask)
+
+    torch.testing.assert_close(stats.sampler_logprobs, masked)
+    entropy = torch.distributions.Categorical(logits=logits).entropy()
+    found, expected = ((each * mix).sum() for each in (stats.sampler_logprobs + stats.entropy, masked + entropy))
+    torch.testing.assert_close(torch.autograd.grad(found, factors), torch.autograd.grad(expected, factors))
+
+
+def test_a_mask_that_the_trainer_finds_impossible_leaves_all_finite():
+    logits, target = torch.tensor([[0.0, -500.0, -501.0]], requires_grad=True), torch.tensor([1])
+    mask = SamplingMask(Truncation(top_k=2), target, torch.tensor([[1, 2]]))
+    (logprob := token_stats(LazyLogits(logits), target, 8, mask=mask).sampler_logprobs).backward()
+    assert logprob.isfinite() and logits.grad.isfinite().all()
 
 
 def test_a_head_without_a_bias_adds_up_its_gradient_over_micro_batches():

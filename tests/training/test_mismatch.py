@@ -4,6 +4,8 @@ import pytest
 import torch
 
 from lit_rlhf.algorithms.kl import k3
+from lit_rlhf.models.head import LazyLogits, token_stats
+from lit_rlhf.models.sampling_mask import SamplingMask
 from lit_rlhf.rollout import Origin
 from lit_rlhf.training.mismatch import MismatchAlarm
 from lit_rlhf.truncation import Truncation
@@ -14,7 +16,8 @@ def engine_kl(truncation, sampler, trainer):
     kept = truncation(torch.tensor([sampler]))[0]
     drawn = kept.nonzero()[:, 0]
     probs, kept = torch.tensor([trainer] * len(drawn)), kept[drawn] / kept.sum()
-    return float(kept @ k3(kept.log(), probs[0, drawn].log() - truncation.log_kept_mass(probs, drawn)))
+    stats = token_stats(LazyLogits(probs.log()), drawn, 8, mask=SamplingMask(truncation, drawn))
+    return float(kept @ k3(kept.log(), stats.sampler_logprobs))
 
 
 @pytest.mark.parametrize(

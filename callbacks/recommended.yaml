@@ -44,6 +44,9 @@ trainer:
         recover_after: 5
         recover_below: 0.00025
         policy_only: true
+    - class_path: SamplerGuard
+      init_args:
+        tasks: [rl]
 
     # The first signs of a hack or a collapse: too little to go back on, but enough to stop drifting.
     - class_path: Leash

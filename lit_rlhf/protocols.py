@@ -25,3 +25,17 @@ class HearsOfAborts(Protocol):
     """A callback that is told before another rank's failure ends this process. It must make no collective."""
 
     def on_abort(self, trainer: Any, module: Any, exception: BaseException, /) -> None: ...
+
+
+@runtime_checkable
+class CorrectsSampler(Protocol):
+    """A module that can learn from a sampler which is further off than it allows at first. Gaps are in kl/engine."""
+
+    def tighten_correction(self, usual_gap: float, tolerated_gap: float) -> None: ...
+
+
+@runtime_checkable
+class SamplesAhead(Protocol):
+    """A DataModule whose limit on staleness may be changed between iterations, on all ranks alike."""
+
+    max_staleness: int

@@ -14,6 +14,7 @@ from lit_rlhf.callbacks.lr_backoff import LRBackoff
 from lit_rlhf.callbacks.presets import recommended
 from lit_rlhf.callbacks.reference_reset import ReferenceReset
 from lit_rlhf.callbacks.rollback import Rollback
+from lit_rlhf.callbacks.sampler_guard import SamplerGuard
 from lit_rlhf.callbacks.scale_kl import ScaleKL
 from lit_rlhf.callbacks.step_brake import StepBrake
 from lit_rlhf.callbacks.warn import Warn
@@ -32,6 +33,7 @@ __all__ = [
     "Leash",
     "ReferenceReset",
     "Rollback",
+    "SamplerGuard",
     "ScaleKL",
     "StabilityCallback",
     "StepBrake",

@@ -7,6 +7,7 @@ from lit_rlhf.callbacks.gradient_guard import GradientGuard
 from lit_rlhf.callbacks.leash import Leash
 from lit_rlhf.callbacks.lr_backoff import LRBackoff
 from lit_rlhf.callbacks.rollback import Rollback
+from lit_rlhf.callbacks.sampler_guard import SamplerGuard
 from lit_rlhf.callbacks.step_brake import StepBrake
 from lit_rlhf.callbacks.warn import Warn
 from lit_rlhf.conditions import Above, Collapse, LossSpike, NoLearning, Overfitting, Spike
@@ -33,6 +34,7 @@ def recommended() -> list[StabilityCallback]:
             policy_only=True,
             tasks=rl,
         ),
+        SamplerGuard(tasks=rl),
         Leash(
             Collapse(drift=0.1, diversity_loss=0.08, length_factor=1.3, surprise=0.3),
             shorten_when=Collapse(drift=0.15, diversity_loss=0.15, surprise=0.5),

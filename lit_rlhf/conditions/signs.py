@@ -251,6 +251,10 @@ class SamplerDrift(_Sign):
             return None
         return f"the sampler drifted from the trainer: {self.metric} went from {low:.2g} to {level:.2g}"
 
+    def forget_after(self, step: int) -> None:
+        """It measures the low anew. A gap that going back did not close is the sampler's, and not the weights'."""
+        super().forget_after(-1 if self.breaches else step)
+
 
 class NegativeKL(_Sign):
     """The KL to the reference stays below 0, which it cannot if the responses come from the policy.

@@ -36,6 +36,10 @@ from lit_rlhf.training.runner import Result
 from lit_rlhf.training.validation import validation_metric_names
 
 STEP_KL_PROBE_STRIDE = 8
+_MOSTLY_DROPPED = (
+    "The correction for the sampler drops most tokens (actor/dropped_fraction), so little is learnt. "
+    "Lower data.max_staleness or the learning rate, or widen the correction's bounds."
+)
 
 
 class RLHFModule(OnPolicyModule):
@@ -87,9 +91,10 @@ class RLHFModule(OnPolicyModule):
         importance_level: Whether each `token` gets its own weight, or a `sequence` the product of its tokens'.
         importance_bounds: In place of the cap, drop what has a weight outside these, such as [0.5, 5].
         geometric_bounds: Drop a response if the geometric mean of its tokens' weights lies outside these.
+            In a stale batch by default [0.99, 1.01], and wider for a short response.
         max_response_kl: Drop a response whose KL from sampler to trainer is above this, in nats a token.
         off_policy_threshold: Drop a response of negative advantage that the policy has left by this many nats a token.
-        max_engine_kl: The kl/engine at which the run ends. By default, what precision and overlap explain.
+        max_engine_kl: The kl/engine at which the run ends. By default, what precision and staleness explain.
         teacher: A model with the policy's vocabulary, to distil on the policy's own samples. kl_coef is then 0.
         teacher_coef: The factor on a token's reward from the teacher: its log-prob there, less the policy's.
         tokenizer: That of a policy which is loaded already.
@@ -196,7 +201,7 @@ class RLHFModule(OnPolicyModule):
         if mini_batch_responses is not None:
             warn_idle("beside mini_batch_responses", mini_batches=mini_batches)
         self.batching = Batching(update_epochs, chosen.mini_batches, mini_batch_responses)
-        self.correction = Correction(
+        self.correction = self._given_correction = Correction(
             importance_cap, importance_level, importance_bounds, geometric_bounds, max_response_kl, off_policy_threshold
         )
         self.mismatch = MismatchAlarm(max_engine_kl)
@@ -229,6 +234,11 @@ class RLHFModule(OnPolicyModule):
             means, coef = updates.compute(), self.kl_coef or 0.0
             self.log_dict(penalty_metrics(experience, rollout.training_scores, means, self.penalty, coef))
             self.mismatch.step_kls.append(means["kl/step"])
+            if means.get("actor/dropped_fraction", 0.0) > 0.5:
+                warn(_MOSTLY_DROPPED)
+
+    def tighten_correction(self, usual_gap: float, tolerated_gap: float) -> None:
+        self.correction, self.mismatch.tolerated = self._given_correction.tightened(usual_gap), tolerated_gap
 
     def _evaluate(self, rollout: Rollout, is_lone_update: bool) -> Experience:
         """All that is computed before the first update. It is logged now, so that a callback can veto that."""
@@ -262,8 +272,16 @@ class RLHFModule(OnPolicyModule):
 
     def _is_sampler_exact(self, rollout: Rollout) -> bool:
         """The update checks that. Before the policy has moved, the sampler's rounding would be all of the KL."""
-        is_plain = not (rollout.origin.is_off_policy or rollout.truncation) and self.grid.dtype == torch.float32
-        return is_plain and self.mismatch.limit is None and self.global_step > 0
+        return not (self._expects_gap(rollout) or rollout.truncation) and self.global_step > 0
+
+    def _expects_gap(self, rollout: Rollout) -> bool:
+        is_allowed = self.mismatch.limit is not None or self.mismatch.tolerated > 0
+        return is_allowed or rollout.origin.is_off_policy or self.grid.dtype != torch.float32
+
+    def _correction_for(self, rollout: Rollout) -> Correction | None:
+        if rollout.origin.is_stale:
+            return self.correction.for_stale_batch(expected_gap=self.mismatch.limit or 0.0)
+        return self.correction if self._expects_gap(rollout) or self.correction.drops else None
 
     def _update_actor(self, rollout: Rollout, rows: list[int], experience: Experience, updates: Means) -> Experience:
         loss = partial(self._actor_loss, rollout)
@@ -288,14 +306,16 @@ class RLHFModule(OnPolicyModule):
         assert known.old_logprobs is not None and known.sampler_logprobs is not None
 
         advantages, kl_penalty, dropped = known.advantages, None, {}
-        if rollout.origin.is_off_policy or self.correction.drops:
-            log_rho = known.sampler_logprobs - known.engine_logprobs
-            weights = self.correction(log_rho, now.sampler_logprobs - known.sampler_logprobs, advantages, known.mask)
-            advantages = advantages * weights
-            if self.correction.drops:
-                dropped = {"dropped_fraction": ((weights == 0) * known.share.of_tokens).sum()}
         if kl_coef:
             kl_penalty = kl_coef * self.penalty(now.logprobs, known.old_logprobs, known.ref_logprobs, now.exact_kl)
+        if correction := self._correction_for(rollout):
+            log_rho = known.sampler_logprobs - known.engine_logprobs
+            weights = correction(log_rho, now.sampler_logprobs - known.sampler_logprobs, advantages, known.mask)
+            advantages = advantages * weights
+            if kl_penalty is not None and self.mismatch.tolerated:
+                kl_penalty = kl_penalty * correction.importance_weights(log_rho, known.mask)
+            if correction.drops:
+                dropped = {"dropped_fraction": ((weights == 0) * known.share.of_tokens).sum()}
         loss = self.objective(
             now.logprobs,
             known.old_logprobs,
@@ -333,7 +353,7 @@ class RLHFModule(OnPolicyModule):
         """Log the policy that sampled, and learn nothing from an engine that disagrees with it."""
         experience = experience.with_old_policy(old)
         measured = policy_metrics(experience, rollout.batch.loss_mask)
-        self.log_dict(measured)
+        self.log_dict(measured | {"kl/engine_limit": self.mismatch.allowance(rollout, self.grid.dtype)[0]})
         if not self.mismatch.check(measured["kl/engine"], rollout, self.grid.dtype):
             self.objective.halt()
             self.trainer.should_stop |= self.mismatch.is_lasting

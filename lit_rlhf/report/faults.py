@@ -9,7 +9,7 @@ from statistics import median
 from lit_rlhf.causes.from_metrics import guess_cause
 from lit_rlhf.conditions import Drop
 from lit_rlhf.conditions.collapse import EXTREME_KL, SURPRISE
-from lit_rlhf.conditions.engine_gap import HALF_PRECISION_LIMIT, overlap_allowance
+from lit_rlhf.conditions.engine_gap import HALF_PRECISION_LIMIT, staleness_allowance
 from lit_rlhf.conditions.metric_names import (
     DIVERSITY,
     ENGINE_KL,
@@ -18,6 +18,7 @@ from lit_rlhf.conditions.metric_names import (
     HELD,
     KL,
     LENGTH,
+    MAX_STALENESS,
     SCORE,
     STEP_KL,
     TASK_SCORE,
@@ -122,11 +123,11 @@ class Faults:
 
     def mismatch(self) -> Finding | None:
         gaps = self.course.values(ENGINE_KL)
-        overlaps = self.run.options.get("data.engine.overlap")
+        lag = max(self.course.values(MAX_STALENESS) or [bool(self.run.options.get("data.engine.overlap"))])
         limit = HALF_PRECISION_LIMIT
-        if overlaps:
+        if lag > 0:
             top_p, top_k = self._positive("data.top_p") or 1.0, self._positive("data.top_k")
-            limit += overlap_allowance(median(self.course.values(STEP_KL) or [0]), top_p, top_k)
+            limit += staleness_allowance([lag * lag * median(self.course.values(STEP_KL) or [0])], top_p, top_k)
         limit = max(limit, self._positive("model.max_engine_kl") or 0)
         over = [gap for gap in gaps if gap > limit]
         if ENGINE_KL in self.run.error:
@@ -142,8 +143,8 @@ class Faults:
             "Try `--data.engine TorchEngine`: if the gap closes, the engine is the cause.",
             "Check that the engine takes each weight update, and that it neither quantises nor samples differently.",
         ]
-        if overlaps:
-            advice.append("Switch the engine's `overlap` off, or lower the learning rate.")
+        if lag > 0:
+            advice.append("Lower `data.max_staleness`, switch the engine's `overlap` off, or lower the learning rate.")
         summary = "The responses did not come from the policy that is trained, so its gradients are biased."
         return Finding("Sampler mismatch", summary, [evidence], advice)
 

@@ -66,9 +66,9 @@ def test_presets_stack_and_a_later_callback_replaces_its_namesake(config):
         "-c", config, "-c", RECOMMENDED, "-c", "tuned.yaml", "--trainer.callbacks+=DualClip"
     )
 
-    names = "GradientGuard StepBrake LRBackoff Leash NoLearning Rollback Too DualClip"
+    names = "GradientGuard StepBrake LRBackoff SamplerGuard Leash NoLearning Rollback Too DualClip"
     assert [callback.name for callback in callbacks] == names.split()
-    assert [condition.limit for condition in callbacks[5].conditions] == [9]
+    assert [condition.limit for condition in callbacks[6].conditions] == [9]
 
 
 def test_autopilot_is_recommended_and_a_steered_rate():

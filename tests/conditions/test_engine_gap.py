@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from lit_rlhf.conditions.engine_gap import FP32_LIMIT, HALF_PRECISION_LIMIT, overlap_allowance
+from lit_rlhf.conditions.engine_gap import FP32_LIMIT, HALF_PRECISION_LIMIT, staleness_allowance
 from tests.tiny import ROOT
 
 
@@ -16,7 +16,11 @@ from tests.tiny import ROOT
     ],
 )
 def test_overlap_explains_the_step_and_a_token_that_enters_or_leaves(step_kl, top_p, top_k, allowed):
-    assert overlap_allowance(step_kl, top_p, top_k) == pytest.approx(allowed)
+    assert staleness_allowance([step_kl], top_p, top_k) == pytest.approx(allowed)
+
+
+def test_steps_add_up_as_distances():
+    assert staleness_allowance([0.001, 0.004, 0.0], 1.0, None) == pytest.approx(staleness_allowance([0.009], 1.0, None))
 
 
 def test_the_limits_are_the_documented_ones():

@@ -97,6 +97,14 @@ def test_a_new_baseline_forgets_the_low_and_a_new_validation_set_does_not():
         assert bool(firings(condition, rows({ENTROPY: [2] * 20}), first=21)) != is_forgotten
 
 
+def test_a_gap_that_outlasts_a_rollback_is_not_blamed_on_the_weights_again():
+    for after, fires in (([0.2] * 20, False), ([1e-3] * 10 + [0.2] * 10, True)):
+        condition = SamplerDrift()
+        assert firings(condition, rows({"kl/engine": [1e-3] * 20 + [0.2] * 3}))
+        condition.forget_after(15)
+        assert bool(firings(condition, rows({"kl/engine": after}), first=24)) == fires
+
+
 def test_a_slow_fall_shows_under_heavy_noise_and_a_plateau_does_not():
     def fires(levels, seed):
         dice = random.Random(seed)

@@ -144,6 +144,11 @@ def test_overlap_explains_a_gap_in_proportion_to_the_step():
     assert title(rows, config="data: {engine: {class_path: E, init_args: {overlap: true}}}") == "Healthy"
 
 
+@pytest.mark.parametrize(("lag", "expected"), [(1, "Sampler mismatch"), (4, "Healthy")])
+def test_a_longer_lag_explains_more(lag, expected):
+    assert title(history({"kl/engine": 0.03, "kl/step": 1e-4, "sampling/max_staleness": lag})) == expected
+
+
 @pytest.mark.parametrize(
     ("config", "expected"),
     [

@@ -36,5 +36,5 @@ def test_under_overlap_a_tiny_step_that_changes_the_kept_tokens_is_no_alarm(trun
     assert check(kl, is_stale=True)
     with pytest.warns(UserWarning, match="float32 allows"):
         assert not check(kl, is_stale=False)
-    with pytest.warns(UserWarning, match="overlap allows"):
+    with pytest.warns(UserWarning, match="a staleness of 1 allows"):
         assert not check(engine_kl(truncation, before, [0.2, 0.7, 0.1]), is_stale=True)

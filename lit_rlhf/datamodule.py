@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Sequence
+from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
@@ -11,30 +12,41 @@ from lightning.pytorch import LightningDataModule
 
 from lit_rlhf.engines import Engine, Sampling, TorchEngine
 from lit_rlhf.engines.default import engine_for_gpus
+from lit_rlhf.engines.feeds import StreamingEngine
 from lit_rlhf.engines.sampler import Sampler
 from lit_rlhf.errors import UsageError, require_between, require_choice, require_positive
 from lit_rlhf.events import Baseline
-from lit_rlhf.host import TEACHER, PolicyHost, RolloutPlan, Student
+from lit_rlhf.host import TEACHER, PolicyHost, Student
 from lit_rlhf.models.loading import context_length, load_causal_config, load_tokenizer, stop_token_ids
 from lit_rlhf.parallel.stopwatch import Stopwatch
 from lit_rlhf.prompts.batches import PromptBatch, TrainingBatches, ValidationBatches
 from lit_rlhf.prompts.columns import Columns
+from lit_rlhf.prompts.difficulty import Difficulty
 from lit_rlhf.prompts.encoding import OVERLONG_CHOICES, PromptEncoder
 from lit_rlhf.prompts.files import Files, as_sources, held_out_files
 from lit_rlhf.prompts.loading import load_prompts
-from lit_rlhf.rewards import FunctionReward, OverlongPenalty, Reward
-from lit_rlhf.rewards.mix import RewardMix, Unscored
+from lit_rlhf.rewards import Reward
+from lit_rlhf.rewards.mix import Unscored
 from lit_rlhf.rollout import Rollout
 from lit_rlhf.sampling import settings
+from lit_rlhf.sampling.agents import load_rollout_function
+from lit_rlhf.sampling.collector import Collector
 from lit_rlhf.sampling.experiments import Experiments
-from lit_rlhf.sampling.responding import Recipe, Responder, collate
+from lit_rlhf.sampling.interaction import Interaction
+from lit_rlhf.sampling.responding import Recipe, Responder
 from lit_rlhf.sampling.rounds import Rounds
+from lit_rlhf.sampling.scoring import Rewards, Scoring
 from lit_rlhf.sampling.shaping import Shaping
-from lit_rlhf.sampling.turns import load_rollout_function
+from lit_rlhf.tools.environments import Factories
+from lit_rlhf.tools.functions import Tools
+from lit_rlhf.tools.toolbox import Toolbox
 from lit_rlhf.truncation import Truncation
 
-Rewards = Sequence[Reward | Callable[..., Any]]
-OVERLONG_WEIGHT = 0.5  # DAPO's is 1, beside a grader that runs from −1 to 1
+ITERATIONS_WITHOUT_FILES = 100  # in an epoch
+_TAKES_TURNS = (
+    "VLLMEngine takes turns with the trainer on its GPUs, so it cannot run ahead. For data.max_staleness, "
+    "use VLLMServerEngine with `vllm serve` on other GPUs."
+)
 
 
 class RolloutDataModule(LightningDataModule):
@@ -78,6 +90,16 @@ class RolloutDataModule(LightningDataModule):
         val_rewards: What scores a response in validation. By default `rewards`.
         val_pass_score: The score from which a response counts as passed, for pass@k.
         test_files: The prompts of `Trainer.test` and `Trainer.predict`. By default `val_files`.
+        tools: Functions that the policy may call, as for TRL's `tools`: `file.py:NAME` of one or of a list of them,
+            or a list of such names. From Python, also the functions themselves.
+        environment: A class with `reset` and methods as tools, as for TRL's `environment_factory`: `file.py:CLASS`,
+            or such names by the value of a row's column `environment`. From Python, also the class itself.
+        max_turns: The most turns that the policy takes in an episode. By default, as many as `max_new_tokens` allows.
+        tool_timeout: Seconds for one call of a tool, or of an environment's `reset` or `get_reward`; null for no limit.
+        tool_call_format: How the policy writes a call, such as `hermes`. By default, as its chat template does.
+        max_concurrent_episodes: The most episodes that run at one time on a rank. By default, all.
+        max_staleness: The iterations by which sampling may run ahead of training. 0 is synchronous.
+        draw_by_difficulty: Take prompts that the policy last always or never solved a fifth as often as the others.
     """
 
     def __init__(
@@ -117,6 +139,14 @@ class RolloutDataModule(LightningDataModule):
         val_rewards: Rewards = (),
         val_pass_score: float = 1.0,
         test_files: Files = None,
+        tools: Tools = None,
+        environment: Factories = None,
+        max_turns: int | None = None,
+        tool_timeout: float | None = 300.0,
+        tool_call_format: str | None = None,
+        max_concurrent_episodes: int | None = None,
+        max_staleness: int = 0,
+        draw_by_difficulty: bool = False,
     ) -> None:
         super().__init__()
         require_positive(prompts_per_iteration=prompts_per_iteration, samples_per_prompt=samples_per_prompt)
@@ -125,12 +155,20 @@ class RolloutDataModule(LightningDataModule):
         require_positive(val_samples_per_prompt=val_samples_per_prompt, val_max_new_tokens=val_max_new_tokens)
         require_between(0, 1, top_p=top_p, val_top_p=val_top_p)
         require_between(0, val_temperature=val_temperature, resample_flat_groups=resample_flat_groups)
+        require_between(0, max_staleness=max_staleness)
         require_choice("overlong_prompts", overlong_prompts, OVERLONG_CHOICES)
 
-        self._before_batch: tuple[int, dict[str, int], dict[str, float]] | None = None
+        self._before_batch: tuple[int, dict[str, Any], dict[str, float]] | None = None
         self.train_files, self.val_files, self.test_files = map(as_sources, (train_files, val_files, test_files))
-        self.columns = Columns(prompt_column, ground_truth_column, file_encoding)
-        self.chat, self.system_prompt, self.chat_template_args = chat, system_prompt, chat_template_args or {}
+        self.rollout_function = None if rollout_function is None else load_rollout_function(rollout_function)
+        self.toolbox = Toolbox(tools, environment, tool_timeout)
+        limits = (max_turns, tool_call_format, max_concurrent_episodes)
+        self.interaction = Interaction(self.rollout_function, self.toolbox, *limits)
+        if self.toolbox.environments and not self.train_files:  # it sets its own tasks
+            self.train_files = [[{"prompt": ""}] * prompts_per_iteration * ITERATIONS_WITHOUT_FILES]
+        self.columns = Columns(prompt_column, ground_truth_column, file_encoding, not self.toolbox.environments)
+        self.chat, self.system_prompt = chat or bool(self.toolbox), system_prompt
+        self.chat_template_args, self.draw_by_difficulty = chat_template_args or {}, draw_by_difficulty
         self.max_prompt_tokens, self.overlong_prompts, self.shuffle = max_prompt_tokens, overlong_prompts, shuffle
         self.prompts_per_iteration, self.samples_per_prompt = prompts_per_iteration, samples_per_prompt
 
@@ -141,10 +179,13 @@ class RolloutDataModule(LightningDataModule):
         )
         self.val_samples_per_prompt, self.val_pass_score = val_samples_per_prompt, val_pass_score
         self.engine, self._chooses_engine = engine or TorchEngine(), engine is None
-        self.rollout_function = None if rollout_function is None else load_rollout_function(rollout_function)
+        self.max_staleness = max_staleness or int(self.engine.overlap)  # a callback may lower it
+        self._runs_ahead = self.max_staleness > 0
+        if self._runs_ahead and self.engine.takes_turns:
+            raise UsageError(_TAKES_TURNS)
 
-        self.mix, self._has_rewards, self._val_temperature = _mix(rewards), bool(rewards), val_temperature
-        self.val_mix = _mix(val_rewards) if val_rewards else self.mix
+        self.scoring, self._val_temperature = Scoring(rewards, val_rewards), val_temperature
+        self.mix, self.val_mix = self.scoring.mixes()
         self.shaping = Shaping(mask_truncated, clip_scores, normalize_scores)
         self.rounds = Rounds(self.shaping, resample_flat_groups or 0, resample_by)
         self._chooses_rounds = resample_flat_groups is None
@@ -160,11 +201,7 @@ class RolloutDataModule(LightningDataModule):
         fitting = stage == "fit"
         held_out = held_out_files(stage, self.train_files, self.val_files, self.test_files)
         self.host, teacher = host, host.teacher_source if isinstance(host, Student) else None
-        if isinstance(host, Student) and teacher and not self._has_rewards:
-            self._leave_scores_to(host)
-        self.plan = host.plan_rollouts(self.prompts_per_iteration, self.samples_per_prompt)
-        self._follow(self.plan)
-        self.rounds.check(self.plan.samples_per_prompt, [reward.name for reward in self.mix.rewards])
+        self._plan_for(host)
 
         config = load_causal_config(host.policy_source)
         self.tokenizer = load_tokenizer(host.policy_source)
@@ -175,7 +212,8 @@ class RolloutDataModule(LightningDataModule):
         room = settings.Room(min(filter(None, contexts), default=None), max(each.max_new_tokens for each in responses))
         limit, vocabulary = room.for_prompt(self.max_prompt_tokens), config.get_text_config().vocab_size
         options = (self.chat, self.system_prompt, limit, self.overlong_prompts, self.chat_template_args, vocabulary)
-        encoder = PromptEncoder(self.tokenizer, *options)
+        encoder = PromptEncoder(self.tokenizer, *options, self.toolbox.schemas)
+        self.interaction.check(encoder, stop_ids)
         prompts = load_prompts(self.train_files if fitting else [], held_out, self.columns, encoder)
         self._training_kinds = prompts.to_check[len(prompts.val) :]
         checked = {self.mix: prompts.to_check}
@@ -188,35 +226,35 @@ class RolloutDataModule(LightningDataModule):
         self.encoder, seed = prompts.encoder, int(os.environ.get("PL_GLOBAL_SEED", 0))
         train, val = (part.through(self.encoder.encode) for part in (prompts.train, prompts.val))
         self.train_batches = TrainingBatches(train, self.prompts_per_iteration, seed, self.shuffle, prompts.digest)
+        self.train_batches.difficulty = Difficulty(len(train)) if self.draw_by_difficulty else None
         val_size = self.prompts_per_iteration * self.plan.samples_per_prompt // self.val_samples_per_prompt
         self.val_batches = ValidationBatches(val, max(val_size, 1))
-        has_turns = self.rollout_function is not None
         if fitting:
-            settings.check_training(self.train_batches, self.sampling, overlaps_turns=has_turns and self.engine.overlap)
-        self.longest = room.for_engine(prompts.longest, has_turns)
+            settings.check_training(self.train_batches, self.sampling)
+        self.longest_prompt = self.interaction.longest_prompt(prompts.longest, self.max_prompt_tokens, limit)
+        batches_turns = self.interaction.has_turns and not isinstance(self.engine, StreamingEngine)
+        self.longest = room.for_engine(self.longest_prompt, batches_turns)
         self.engine.check(host.policy_source, self.longest)
         self._prepared_for = (host, stage)
 
-    def _follow(self, plan: RolloutPlan) -> None:
-        """Take on what the algorithm asks for, where no option says otherwise."""
+    def _plan_for(self, host: PolicyHost) -> None:
+        """Take on what the algorithm, the teacher and the environments ask for, where no option says otherwise."""
+        self.toolbox.inspect()
+        is_distilled = isinstance(host, Student) and host.teacher_source and not (self.scoring or self.toolbox.rewards)
+        if isinstance(host, Student) and is_distilled:
+            host.learn_from_teacher_alone()
+        self.plan = plan = host.plan_rollouts(self.prompts_per_iteration, self.samples_per_prompt)
         extra = plan.resample_flat_groups if self._chooses_rounds else self.rounds.extra
         self.rounds = replace(self.rounds, extra=extra, ignores_penalties=bool(plan.overlong_buffer))
-        if plan.overlong_buffer and not any(isinstance(reward, OverlongPenalty) for reward in self.mix.rewards):
-            limit = self.sampling.max_new_tokens
-            penalty = OverlongPenalty(limit, math.ceil(plan.overlong_buffer * limit), weight=OVERLONG_WEIGHT)
-            self._replace_mix([*self.mix.rewards, penalty])
-
-    def _replace_mix(self, rewards: Sequence[Reward]) -> None:
-        shares_rewards, self.mix = self.val_mix is self.mix, RewardMix(rewards)
-        if shares_rewards:
-            self.val_mix = self.mix
-
-    def _leave_scores_to(self, student: Student) -> None:
-        student.learn_from_teacher_alone()
-        if self.rounds.extra:
+        if is_distilled and extra:
             raise UsageError("resample_flat_groups needs rewards. With a teacher alone, set it to 0.")
-        self._replace_mix([Unscored(TEACHER)])
-        if self.val_mix is self.mix and self._val_temperature is None:  # only samples estimate a KL
+
+        if self.toolbox.environments:
+            self.toolbox.is_read_by_rewards = self.scoring.offer_environments()
+        added = [Unscored(TEACHER)] if is_distilled else self.toolbox.rewards
+        self.mix, self.val_mix = self.scoring.mixes(added, plan.overlong_buffer, self.sampling.max_new_tokens)
+        self.rounds.check(plan.samples_per_prompt, [reward.name for reward in self.mix.rewards])
+        if is_distilled and self.val_mix is self.mix and self._val_temperature is None:  # only samples estimate a KL
             self.val_sampling = replace(self.val_sampling, temperature=self.sampling.temperature)
 
     def setup(self, stage: str) -> None:
@@ -225,6 +263,8 @@ class RolloutDataModule(LightningDataModule):
         self.device = self.trainer.strategy.root_device
         if self._chooses_engine and self.device.type == "cuda":
             self.engine, self._chooses_engine = engine_for_gpus(), False
+            if self._runs_ahead and self.engine.takes_turns:
+                raise UsageError(_TAKES_TURNS)
         if self.trainer.world_size % self.engine.ranks_per_replica:
             raise UsageError(f"The engine's tensor_parallel_size does not divide the {self.trainer.world_size} ranks.")
         if not self.val_batches:
@@ -237,7 +277,7 @@ class RolloutDataModule(LightningDataModule):
             self.train_batches,
             self.val_batches,
             lambda: (self._started(), Stopwatch(self.device)),
-            has_environment=self.rollout_function is not None,
+            has_environment=self.interaction.has_turns,
             training_prompts=self._training_kinds,
         )
 
@@ -254,16 +294,18 @@ class RolloutDataModule(LightningDataModule):
     def on_before_batch_transfer(self, batch: PromptBatch, dataloader_idx: int) -> Rollout:
         """Sample here, at the last moment, so that the rollout comes from the newest weights."""
         respond, watch = self._started(), Stopwatch(self.device)
+        step, planned, epochs = settings.progress(self.trainer, len(self.train_batches))
         for mix in self._mixes:
-            mix.set_progress(*settings.progress(self.trainer, len(self.train_batches)))
-        step = self.trainer.global_step if self.trainer else 0
+            mix.set_progress(step, planned, epochs)
         if batch.for_training:
             self._before_batch = step, self.train_batches.state_dict(), self.shaping.state_dict()
-            rollout = self.rounds(batch, self.train_batches, respond, self.lab.training, watch)
+            left = planned - step - 1 if planned > step else math.inf
+            rollout = self.rounds(batch, self.train_batches, respond, self.lab.training, watch, left)
             self.lab.note_training(rollout, step)
             return rollout
         recipe = self.lab.validation
-        rollout = collate(respond(batch, recipe, watch), recipe, seconds=watch.seconds, pass_score=self.val_pass_score)
+        groups = respond(batch, recipe, watch)
+        rollout = respond.collate(groups, recipe, seconds=watch.seconds, pass_score=self.val_pass_score)
         self.lab.note_validation(rollout, step)
         return rollout
 
@@ -276,7 +318,7 @@ class RolloutDataModule(LightningDataModule):
     def on_rollback(self, trainer: Any, module: Any, step: int) -> None:
         self.lab.archive.forget_after(step)
         if self._responder is not None:
-            self._responder.sampler.discard_ahead()
+            self._responder.collector.discard_ahead()
 
     def on_new_baseline(self, baseline: Baseline) -> None:
         self.lab.archive.restart(baseline)
@@ -284,7 +326,8 @@ class RolloutDataModule(LightningDataModule):
     def teardown(self, stage: str) -> None:
         if self._responder is not None:
             responder, self._responder = self._responder, None
-            responder.close()
+            responder.collector.close()
+            self.toolbox.close()
             for mix in self._mixes:
                 mix.close()
 
@@ -317,10 +360,13 @@ class RolloutDataModule(LightningDataModule):
         if self._responder is None:
             for mix in self._mixes:
                 mix.start(self.device)
+            self.engine.runs_ahead = self._runs_ahead and self._prepared_for == (self.host, "fit")
             sampler = Sampler(self.engine, self.host, self.device, self.longest)
-            self._responder = Responder(sampler, self.encoder, self.rollout_function, self.longest)
+            # A tokenizer keeps settings between calls, so two threads that work at once cannot share one.
+            tokenizer = deepcopy(self.tokenizer) if self.engine.runs_ahead else self.tokenizer
+            encoder = replace(self.encoder, tokenizer=tokenizer)
+            player = self.interaction.player(encoder, self.sampling.stop_ids, self.longest)
+            self._responder = Responder(Collector(sampler, player, self.longest, self.interaction.most_episodes))
+        self._responder.step = self.trainer.global_step if self.trainer else 0
+        self._responder.max_staleness = self.max_staleness if self.engine.runs_ahead else 0
         return self._responder
-
-
-def _mix(rewards: Rewards) -> RewardMix:
-    return RewardMix([reward if isinstance(reward, Reward) else FunctionReward(reward) for reward in rewards])

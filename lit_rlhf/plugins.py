@@ -15,18 +15,22 @@ from lit_rlhf.errors import UsageError, first_line, require_choice, suggest
 
 def load_function(path: str) -> Callable[..., Any]:
     """Load `package.module.function`, `package.module:function` or `file.py:function`."""
+    return load_member(path, callable)
+
+
+def load_member(path: str, is_right: Callable[[Any], bool], kind: str = "function") -> Any:
     home, _, name = path.rpartition(":" if ":" in path else ".")
     if not home or path.endswith(".py"):
-        raise UsageError(f"{path!r} names no function. Write file.py:function or package.module.function.")
+        raise UsageError(f"{path!r} names no {kind}. Write file.py:{kind} or package.module.{kind}.")
     try:
         owner = _load_file(Path(home)) if home.endswith(".py") else _import(home)
     except Exception as error:
         raise UsageError(f"Cannot load {path}: {type(error).__name__}: {first_line(error)}") from error
-    function = getattr(owner, name, None)
-    if not callable(function):
+    found = getattr(owner, name, None)
+    if not is_right(found):
         public = [member for member in dir(owner) if not member.startswith("_")]
-        raise UsageError(f"{home} has no function {name!r}.{suggest(name, public)}")
-    return function
+        raise UsageError(f"{home} has no {kind} {name!r}.{suggest(name, public)}")
+    return found
 
 
 def choose_function(

@@ -18,6 +18,7 @@ from lit_rlhf.truncation import Truncation
 
 EXAMPLES = 32
 Messages = list[dict[str, Any]]
+Versions = tuple[tuple[int, int], ...]  # in runs: a count of updates, and how many tokens those weights wrote
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +30,7 @@ class Prompt:
     columns: Mapping[str, Any] = field(default_factory=dict)
     origin: str = ""  # file and line, for error messages
     ids: TokenIds = ()  # exactly what the engine continues; empty until tokenised
+    row_content: str | Messages | None = None  # the file's own, where an environment or an agent has replaced it
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,16 +41,26 @@ class Sample:
     response: str
     response_ids: TokenIds = ()  # with the stop token, if one ended it
     truncated: bool = False
-    # Only from a rollout function: for each token, whether the policy wrote it, and how often it was asked to.
+    # Only from an episode in turns: for each token, whether the policy wrote it, and how often it was asked to.
     from_policy: tuple[bool, ...] | None = None
     turns: int = 1
     # Where the template opened the reasoning, or the model marks it otherwise: the response as if it had used these.
     with_think_tags: str | None = None
+    transcript: Messages | None = None  # of an episode: each turn's role, text and tokens, and how a tool fared
+    messages: Messages | None = None  # the response as chat messages, where its tool calls were parsed
+    environment_scores: Mapping[str, float | str | None] | None = None  # from `get_reward`; text says why it failed
+    environment: Any = field(default=None, compare=False, repr=False)  # only while the rewards score it
 
     @property
     def own_tokens(self) -> tuple[bool, ...]:
         """True on each token that the policy wrote, and False on a tool's."""
         return (True,) * len(self.response_ids) if self.from_policy is None else self.from_policy
+
+
+class ToolUse(NamedTuple):
+    name: str  # empty for a call that named none of the tools
+    seconds: float
+    error: str | None  # malformed, unknown, exception or timeout
 
 
 class Outline(NamedTuple):
@@ -58,12 +70,20 @@ class Outline(NamedTuple):
     length: int
     policy_tokens: int  # of those, the ones that no tool added
     truncated: bool
-    turns: int | None  # None without a rollout function
+    turns: int | None  # None for a plain response
+    versions: Versions = ()
+    tool_uses: tuple[ToolUse, ...] | None = None  # None where no calls were parsed
 
     @classmethod
-    def of(cls, sample: Sample, holder: int) -> Self:
+    def of(cls, sample: Sample, holder: int, versions: Versions = ()) -> Self:
         turns = None if sample.from_policy is None else sample.turns
-        return cls(holder, len(sample.response_ids), sample.own_tokens.count(True), sample.truncated, turns)
+        uses = tuple(
+            ToolUse("" if entry["error"] == "unknown" else entry["name"], entry["seconds"], entry["error"])
+            for entry in sample.transcript or ()
+            if "seconds" in entry
+        )
+        sizes = len(sample.response_ids), sample.own_tokens.count(True)
+        return cls(holder, *sizes, sample.truncated, turns, versions, None if sample.messages is None else uses)
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,6 +97,11 @@ class Scores:
     is_unanswered: bool = False  # whether the graders found no answer in it
     extras: Mapping[str, float] = field(default_factory=dict)  # other numbers that the rewards gave, such as mine_acc
 
+    @property
+    def merit(self) -> float:
+        """The score without penalties and bonuses."""
+        return self.total if self.task is None else self.task
+
 
 @dataclass(frozen=True)
 class Origin:
@@ -85,6 +110,7 @@ class Origin:
     engine: str = "The engine"
     dtype: torch.dtype = torch.float32
     is_stale: bool = False  # sampled before the last iteration's updates
+    staleness: int = 0  # the most iterations by which a token's weights lag
 
     @property
     def is_off_policy(self) -> bool:
@@ -115,6 +141,8 @@ class Rollout:
     temperature: float = 1.0
     truncation: Truncation = field(default_factory=Truncation)
     origin: Origin = field(default_factory=Origin)
+    version: int = 0  # the updates so far, against which a token's staleness counts
+    max_staleness: int | None = None  # None in a run that never samples ahead
     seed: int = 0  # for what else the iteration draws, such as its mini-batches
     seconds: Mapping[str, float] = field(default_factory=dict)  # spent on each phase of making it
     extras: Mapping[str, Tensor] = field(default_factory=dict)  # [B] the rewards' other numbers; NaN where missing
@@ -189,6 +217,14 @@ class Rollout:
         self._require_whole("engine_logprobs", "own_logprobs")
         return self.batch.whole(self.own_logprobs)
 
+    @property
+    def own_versions(self) -> Tensor:
+        """For each token, the updates that the weights which wrote it had had; -1 for a tool's. [N]"""
+        runs = [run for row in self.batch.own_rows for run in self.outlines[row].versions]
+        versions, counts = torch.tensor(runs, dtype=torch.long).view(-1, 2).T
+        written = self.batch.loss_mask
+        return torch.full(written.shape, -1).masked_scatter(written, versions.repeat_interleave(counts))
+
     @staticmethod
     def _require_whole(name: str, own: str) -> None:
         if ranks.world_size() > 1:
@@ -249,6 +285,7 @@ def response_rows(rollout: Rollout, samples: Mapping[int, Sample], step: int) ->
             "truncated": sample.truncated,
         }
         | {name: values[row] if math.isfinite(values[row]) else None for name, values in columns.items()}
+        | ({"transcript": sample.transcript} if sample.transcript else {})
         for row, sample in samples.items()
     ]
 

@@ -20,8 +20,7 @@ class Scored:
 
     @property
     def merit(self) -> float:
-        """Its score without penalties and bonuses."""
-        return self.scores.total if self.scores.task is None else self.scores.task
+        return self.scores.merit
 
 
 @dataclass(eq=False)

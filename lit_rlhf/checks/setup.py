@@ -114,7 +114,7 @@ class Setup:
 def _of_rollouts(module: RLHFModule, data: RolloutDataModule, machine: Machine) -> dict[str, Any]:
     samples = module.plan_rollouts(data.prompts_per_iteration, data.samples_per_prompt).samples_per_prompt
     responses = data.prompts_per_iteration * samples
-    longest_prompt = data.encoder.max_tokens if hasattr(data, "encoder") else data.max_prompt_tokens
+    longest_prompt = getattr(data, "longest_prompt", data.max_prompt_tokens)
     takes_vllm = data._chooses_engine and machine.gpu and (vllm_is_installed() or not machine.is_here)
     scorers = [scorer for reward in rewards_of(data) for scorer in classifiers_in(reward)]
     return {

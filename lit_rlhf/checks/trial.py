@@ -13,6 +13,7 @@ from lit_rlhf.errors import UsageError, first_line, warn
 from lit_rlhf.models.sizes import ModelSize
 from lit_rlhf.rewards import Reward, Verdict
 from lit_rlhf.rollout import Prompt, Sample
+from lit_rlhf.tools.environments import EnvironmentReward
 
 TRIED_PROMPTS = 4  # and one more of each data source
 LARGEST_MODEL = 1e9  # parameters
@@ -24,6 +25,8 @@ def try_reward(reward: Reward, data: RolloutDataModule) -> str:
     """What it gave, in a line. Raises `UsageError` if it raised or gave no score."""
     if any(ModelSize.of(scorer.source).parameters > LARGEST_MODEL for scorer in classifiers_in(reward)):
         return f"{reward.name}: not tried, as its model is large. `check --run` tries it."
+    if reward.reads_environments or isinstance(reward, EnvironmentReward):
+        return f"{reward.name}: not tried, as it needs an episode. `check --run` tries it."
     uses = ((data.mix, data.train_batches), (data.val_mix, data.val_batches))
     prompts = [prompt for mix, batches in uses if reward in mix.rewards for prompt in _varied(batches.prompts)]
     cases = [(kind, prompt, text) for prompt in prompts for kind, text in _responses(reward, prompt).items()]

@@ -17,7 +17,8 @@ def check_training_metrics(module: Module, data: Data, trainer: RLHFTrainer) -> 
     parts = [f"reward/{reward.name}" for reward in data.mix.rewards] if isinstance(data, RolloutDataModule) else []
     callbacks_own = [name for each in stability_callbacks(trainer) for name in each.logged_metrics()]
     known = [*module.training_metrics, *parts, *callbacks_own]
-    open_ended = ("val/", *(f"{part}_" for part in parts))  # validation has its own check; a reward counts outcomes
+    # Validation has its own check, and each tool and each reward's outcome has a count.
+    open_ended = ("val/", "tools/", *(f"{part}_" for part in parts))
     for callback in stability_callbacks(trainer):
         for name in callback.required_metrics():
             if name not in known and not name.startswith(open_ended):

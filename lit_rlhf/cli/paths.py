@@ -16,7 +16,7 @@ from lit_rlhf.history.reading import METRICS_FILE
 from lit_rlhf.plugins import search_working_folder
 
 _MODEL_OPTIONS = ("policy", "critic", "teacher", "model", "chat_template")
-_FUNCTION_OPTIONS = ("function", "rollout_function", "advantage", "policy_loss")
+_FUNCTION_OPTIONS = ("function", "rollout_function", "tools", "environment", "advantage", "policy_loss")
 
 
 def locate(file: str | Path, config_folders: list[Path]) -> str:
@@ -35,8 +35,10 @@ def make_absolute(options: Any) -> None:
         for each in options.values() if isinstance(options, dict) else options:
             make_absolute(each)
     for name, value in list(vars(options).items()) if isinstance(options, Namespace) else ():
-        if name == "models":
-            options[name] = [_absolute("model", each) for each in value]
+        if name in ("models", "tools") and isinstance(value, list):
+            options[name] = [_absolute("model" if name == "models" else name, each) for each in value]
+        if name == "environment" and isinstance(value, dict):
+            options[name] = {key: _absolute(name, each) for key, each in value.items()}
         if not isinstance(value, str):
             make_absolute(value)
         else:

@@ -2,8 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import dataclass, field, replace
+from typing import Literal, Self
 
 import torch
 
@@ -11,6 +11,8 @@ from lit_rlhf.engines.trainer_memory import TrainerMemory
 from lit_rlhf.host import Adapter, ModelSource, Weights
 from lit_rlhf.rollout import TokenIds
 from lit_rlhf.truncation import Truncation
+
+FinishReason = Literal["stop", "length", "abort"]  # the last only from a feed, when the weights are to change
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,14 @@ class Request:
 class Completion:
     ids: TokenIds  # up to and with the stop token, or the token that completes a stop string
     logprobs: tuple[float, ...]  # under the distribution drawn from: tempered, truncated and renormalised
-    finish_reason: Literal["stop", "length"]
+    finish_reason: FinishReason
+
+    def cut(self, length: int, finish_reason: FinishReason) -> Self:
+        return replace(self, ids=self.ids[:length], logprobs=self.logprobs[:length], finish_reason=finish_reason)
+
+    def followed_by(self, rest: "Completion") -> Self:
+        ids, logprobs = self.ids + rest.ids, self.logprobs + rest.logprobs
+        return replace(self, ids=ids, logprobs=logprobs, finish_reason=rest.finish_reason)
 
 
 class Engine(ABC):
@@ -43,7 +52,9 @@ class Engine(ABC):
     dtype = torch.float32  # that it computes in, once started
     ranks_per_replica = 1  # neighbouring ranks that must be given the same requests
     offload_trainer = False  # whether it needs the trainer's device memory while it starts and samples
-    overlap = False  # whether `generate` is to run in a thread, one batch ahead of the trainer
+    overlap = False  # whether it asks for a max_staleness of at least 1
+    takes_turns = False  # whether it shares the trainer's device by turns, and so can never run ahead
+    runs_ahead = False  # whether it samples in a thread while the trainer's weights change; set before `start`
     holds_weights = True  # False while `rest` has dropped them
     trainer_memory = TrainerMemory()  # that it must leave free; set before `start`
     policy_adapter: Adapter | None = None  # for an engine that takes it unmerged; set before `start`

@@ -38,7 +38,7 @@ PREFILL_TOKENS, PREFILL_TOKENS_ON_CPU = 8192, 512  # in one pass; enough to keep
 class TorchEngine(Engine):
     """Samples with a KV cache and needs no server.
 
-    In one process it shares the actor's memory. Under FSDP2 each rank holds a whole copy of the policy.
+    In one process it shares the actor's memory. Under FSDP2 or `max_staleness`, each rank holds a whole copy.
 
     Args:
         batch_responses: Responses decoded together on a rank, which sets the KV cache: 256, or 48 on a CPU.
@@ -98,7 +98,8 @@ class TorchEngine(Engine):
                 owner, _, leaf = name.rpartition(".")
                 own[name] = nn.Parameter(tensor, requires_grad=False)
                 setattr(self.model.get_submodule(owner), leaf, own[name])
-            own[name].data = tensor.to(self.device, self.dtype if isinstance(own[name], nn.Parameter) else None)
+            dtype = self.dtype if isinstance(own[name], nn.Parameter) else None
+            own[name].data = tensor.to(self.device, dtype, copy=self.runs_ahead)
             filled.add(id(own[name]))
         self.model.to(self.device)  # buffers, such as rotary frequencies
 

@@ -14,14 +14,16 @@ import torch.distributed as dist
 from lightning.pytorch.utilities.seed import isolate_rng
 
 from lit_rlhf.engines.adapters import AdapterSync
-from lit_rlhf.engines.base import Completion, Engine, Request, Sampling
+from lit_rlhf.engines.base import Completion, Request, Sampling
+from lit_rlhf.engines.feeds import Feed, StreamingEngine
+from lit_rlhf.engines.vllm_feeds import StepFeed
 from lit_rlhf.engines.vllm_lora import LoadedAdapter, lora_arguments, lora_obstacle, running_obstacle
 from lit_rlhf.engines.vllm_options import (
     automatic_share,
     forget_import_errors,
+    read_output,
     require_vllm,
-    sampling_options,
-    to_completion,
+    sampling_params,
 )
 from lit_rlhf.errors import EngineError, UsageError, first_line, require_between, require_choice, require_positive
 from lit_rlhf.host import Adapter, LoraFactors, ModelSource, Weights
@@ -40,7 +42,7 @@ _OURS = ("model", "dtype", "tensor_parallel_size", "logprobs_mode", "distributed
 _KEPT_ALIVE: list[Any] = []  # engines that `close` could not shut down
 
 
-class VLLMEngine(Engine):
+class VLLMEngine(StreamingEngine):
     """Samples with vLLM on the trainer's own devices. Weights go from the shards to it a layer at a time.
 
     Args:
@@ -53,6 +55,8 @@ class VLLMEngine(Engine):
         offload_trainer: On a GPU, move the trainer's weights and optimizer state to the host while it samples.
         options: Other arguments of `vllm.LLM`.
     """
+
+    takes_turns = True
 
     def __init__(
         self,
@@ -117,23 +121,14 @@ class VLLMEngine(Engine):
             self._cache_is_awake = True
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
-        from vllm import SamplingParams
-
         self.wake()
         prompts = [{"prompt_token_ids": list(request.prompt)} for request in requests]
-        reads_text = bool(sampling.stop_strings)
-        options = [SamplingParams(**sampling_options(request, sampling), detokenize=reads_text) for request in requests]
-        lora = self._loaded and self._loaded.request
-        results = self.llm.generate(prompts, options, use_tqdm=False, lora_request=lora) if prompts else []
-        outputs = [result.outputs[0] for result in results]
-        return [
-            to_completion(
-                output.token_ids,
-                [step[token].logprob for token, step in zip(output.token_ids, output.logprobs, strict=True)],
-                output.finish_reason,
-            )
-            for output in outputs
-        ]
+        options = [sampling_params(request, sampling) for request in requests]
+        results = self.llm.generate(prompts, options, use_tqdm=False, lora_request=self._lora()) if prompts else []
+        return [read_output(result) for result in results]
+
+    def feed(self) -> Feed:
+        return StepFeed(self.llm.llm_engine, self._lora)
 
     def rest(self) -> None:
         if self._sleeps and self.holds_weights and self.llm is not None:
@@ -152,6 +147,9 @@ class VLLMEngine(Engine):
         else:
             self.llm.llm_engine.engine_core.shutdown()
             self.llm, self.holds_weights, self._cache_is_awake = None, True, True
+
+    def _lora(self) -> Any:
+        return self._loaded and self._loaded.request
 
     def _reload(self, weights: Weights) -> None:
         # One iterator over all of them: vLLM resets every layer at each call.

@@ -81,7 +81,26 @@ def sampling_options(request: Request, sampling: Sampling) -> dict[str, Any]:
     }
 
 
-def to_completion(ids: Sequence[int], logprobs: Sequence[float], finish_reason: str | None) -> Completion:
+def sampling_params(request: Request, sampling: Sampling) -> Any:
+    """For vLLM in this process."""
+    from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+    options = sampling_options(request, sampling)
+    return SamplingParams(**options, detokenize=bool(sampling.stop_strings), output_kind=RequestOutputKind.FINAL_ONLY)
+
+
+def read_output(result: Any) -> Completion:
+    """From vLLM in this process."""
+    output = result.outputs[0]
+    logprobs = [step[token].logprob for token, step in zip(output.token_ids, output.logprobs, strict=True)]
+    return to_completion(output.token_ids, logprobs, output.finish_reason)
+
+
+def to_completion(
+    ids: Sequence[int], logprobs: Sequence[float], finish_reason: str | None, may_abort: bool = False
+) -> Completion:
+    if may_abort and finish_reason == "abort" and len(ids) == len(logprobs):
+        return Completion(tuple(ids), tuple(logprobs), "abort")
     if finish_reason not in ("stop", "length") or not ids or len(ids) != len(logprobs):
         raise EngineError(f"vLLM ended a response after {len(ids)} tokens, with the reason {finish_reason!r}.")
     return Completion(tuple(ids), tuple(logprobs), "stop" if finish_reason == "stop" else "length")

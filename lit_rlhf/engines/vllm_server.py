@@ -9,10 +9,12 @@ from pathlib import Path
 import torch
 
 from lit_rlhf.engines.adapters import AdapterSync
-from lit_rlhf.engines.base import Completion, Engine, Request, Sampling
+from lit_rlhf.engines.base import Completion, Request, Sampling
+from lit_rlhf.engines.feeds import Feed, StreamingEngine
 from lit_rlhf.engines.server_client import SERVE_COMMAND, ServerClient
 from lit_rlhf.engines.server_lora import ServedAdapter, server_obstacle
 from lit_rlhf.engines.threads import concurrently
+from lit_rlhf.engines.vllm_feeds import ServerFeed
 from lit_rlhf.engines.vllm_options import require_vllm, sampling_options, to_completion
 from lit_rlhf.engines.weight_transfer import FolderTransfer, NCCLTransfer
 from lit_rlhf.errors import EngineError, UsageError, require_between, require_choice, require_positive, warn
@@ -26,12 +28,12 @@ _SERVER_INFO = "/server_info?config_format=json"
 _WATCH_SECONDS = 5.0
 
 
-class VLLMServerEngine(Engine):
+class VLLMServerEngine(StreamingEngine):
     """Samples from `vllm serve` processes, and replaces their weights with the policy's.
 
     Args:
         urls: Each server's address, such as http://127.0.0.1:8000.
-        overlap: Sample the next batch while the trainer works on this one. It is then one iteration stale.
+        overlap: The same as a data.max_staleness of 1.
         weight_transfer: `folder`, or `nccl` between GPUs.
         weights_dir: A folder that the servers see under the same path. By default, this machine's temporary one.
         nccl_address: Rank 0's address as the servers see it. By default, the one that routes to them.
@@ -63,6 +65,7 @@ class VLLMServerEngine(Engine):
         self.servers = [ServerClient(url, api_key_env, timeout, retries, self._cancelled) for url in addresses]
         self.overlap, self.uses_nccl, self.concurrency = overlap, weight_transfer == "nccl", concurrency
         self.weights_dir, self.nccl_address = weights_dir, nccl_address
+        self._watch_seconds = min(_WATCH_SECONDS, timeout)
 
     def check(self, source: ModelSource, longest: int) -> None:
         if self.uses_nccl:
@@ -96,16 +99,31 @@ class VLLMServerEngine(Engine):
         # A prompt's responses go to one server, whose prefix cache then computes it once.
         turn = {prompt: number for number, prompt in enumerate(dict.fromkeys(r.prompt for r in requests))}
         servers = [self.servers[(turn[request.prompt] + ranks.rank()) % len(self.servers)] for request in requests]
-        calls = [partial(_complete, *pair, sampling, self._served.name) for pair in zip(servers, requests, strict=True)]
-        every = min(_WATCH_SECONDS, self.servers[0].timeout)
-        completions = concurrently(calls, self.concurrency, self._require_life, every)
+        calls = [partial(self._complete, *pair, sampling) for pair in zip(servers, requests, strict=True)]
+        completions = concurrently(calls, self.concurrency, self._require_life, self._watch_seconds)
         self._require_stamp()
         return completions
+
+    def feed(self) -> Feed:
+        return ServerFeed(self.servers, self._complete, self._require_life, self._watch_seconds, self.concurrency)
 
     def close(self) -> None:
         self._served.close()
         self.transfer.close()
         self._cancelled.set()
+
+    def _complete(self, server: ServerClient, request: Request, sampling: Sampling, name: str = "") -> Completion:
+        """A request with a name may be aborted."""
+        body = {"prompt": list(request.prompt), "return_token_ids": True, **sampling_options(request, sampling)}
+        body |= {key: value for key, value in {"model": self._served.name, "request_id": name}.items() if value}
+        reply = server.post_and_wait("/v1/completions", body)
+        try:
+            choice = reply["choices"][0]
+            ids, logprobs = choice["token_ids"], choice["logprobs"]["token_logprobs"]
+            return to_completion(ids, logprobs, choice["finish_reason"], may_abort=bool(name))
+        except (LookupError, TypeError) as error:
+            problem = "gave an answer without token ids and log-probs"
+            raise EngineError(f"The vLLM server {server.url} {problem}.") from error
 
     def _lora_obstacle(self, adapter: Adapter) -> str | None:
         obstacles = (server_obstacle(adapter, server.url, server.get(_SERVER_INFO)) for server in self.servers)
@@ -162,13 +180,3 @@ def _compare_models(server: ServerClient, served: ModelSource, policy: ModelSour
     for option in _SHAPE_OPTIONS:
         if (value := getattr(theirs, option, None)) != getattr(ours, option, None):
             raise UsageError(f"{server.url} serves another model than {policy.name}: its {option} is {value}.")
-
-
-def _complete(server: ServerClient, request: Request, sampling: Sampling, adapter: str | None) -> Completion:
-    body = {"prompt": list(request.prompt), "return_token_ids": True, **sampling_options(request, sampling)}
-    reply = server.post_and_wait("/v1/completions", body | ({"model": adapter} if adapter else {}))
-    try:
-        choice = reply["choices"][0]
-        return to_completion(choice["token_ids"], choice["logprobs"]["token_logprobs"], choice["finish_reason"])
-    except (LookupError, TypeError) as error:
-        raise EngineError(f"The vLLM server {server.url} gave an answer without token ids and log-probs.") from error

@@ -8,10 +8,12 @@ import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from typing import Any
 
 import numpy as np
 
 from lit_rlhf.errors import UsageError, warn
+from lit_rlhf.prompts.difficulty import Difficulty
 from lit_rlhf.prompts.store import PromptStore
 from lit_rlhf.rollout import Prompt
 
@@ -22,6 +24,7 @@ class PromptBatch:
     seed: int
     for_training: bool
     follows_update: bool = True  # whether the weights may have changed since the batch before
+    rows: Sequence[int] = ()  # in training, the prompts' places in the data
 
 
 def derive_seed(*parts: int) -> int:
@@ -41,6 +44,7 @@ class TrainingBatches:
     def __init__(self, prompts: Sequence[Prompt], size: int, seed: int, shuffle: bool, digest: int = 0) -> None:
         self.prompts, self.size, self.shuffle, self.digest = prompts, size, shuffle, digest
         self.seed, self.epoch, self.offset = seed, 0, 0
+        self.difficulty: Difficulty | None = None
 
     def __len__(self) -> int:
         return self._batches_in(len(self.prompts))
@@ -50,23 +54,27 @@ class TrainingBatches:
 
     def current(self, ahead: int = 0) -> PromptBatch:
         """The next batch, or the one that comes `ahead` batches after it."""
-        (epoch, offset), count = self._place(ahead), len(self.prompts)
-        order = _shuffled(count, derive_seed(self.seed, epoch)) if self.shuffle else range(count)
-        rows = order[offset : offset + self.size]
+        epoch, offset = self._place(ahead)
+        rows = self._order(epoch)[offset : offset + self.size]
         prompts = (
             list(self.prompts.select(rows))
             if isinstance(self.prompts, PromptStore)
             else [self.prompts[row] for row in rows]
         )
-        return PromptBatch(prompts, derive_seed(self.seed, epoch, offset), for_training=True, follows_update=not ahead)
+        return PromptBatch(prompts, derive_seed(self.seed, epoch, offset), True, not ahead, rows)
 
     def advance(self, batches: int = 1) -> None:
         self.epoch, self.offset = self._place(batches)
+        if self.difficulty:
+            self.difficulty.forget_before(self.epoch)
 
-    def state_dict(self) -> dict[str, int]:
-        return {"seed": self.seed, "epoch": self.epoch, "offset": self.offset, "digest": self.digest} | self._options()
+    def state_dict(self) -> dict[str, Any]:
+        place = {"seed": self.seed, "epoch": self.epoch, "offset": self.offset, "digest": self.digest}
+        return place | self._options() | ({"difficulty": self.difficulty.state_dict()} if self.difficulty else {})
 
-    def load_state_dict(self, state: dict[str, int]) -> None:
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if self.difficulty and "difficulty" in state and "train_files" not in self._changed(state):
+            self.difficulty.load_state_dict(state["difficulty"])
         self.seed, self.epoch, self.offset = state["seed"], state["epoch"], state["offset"]
         if reordered := [option for option in self._changed(state) if option != self.size_option]:
             warn(f"data.{reordered[0]} has changed, so a new pass over the prompts begins.")
@@ -91,6 +99,13 @@ class TrainingBatches:
         some = [self.prompts[row].content for row in range(0, count, count // 16 + 1)]
         return zlib.crc32(ascii([count, some]).encode())
 
+    def _order(self, epoch: int) -> Any:
+        count = len(self.prompts)
+        order = _shuffled(count, derive_seed(self.seed, epoch)) if self.shuffle else range(count)
+        if self.difficulty is None:
+            return order
+        return self.difficulty.draw(epoch, np.asarray(order), derive_seed(self.seed, epoch, 0, 0))
+
     def _options(self) -> dict[str, int]:
         """What the place depends on."""
         return {self.size_option: self.size, "shuffle": self.shuffle, "train_files": self.checksum}
@@ -106,7 +121,7 @@ class TrainingBatches:
         return self.epoch + 1 + epochs, batches * self.size
 
 
-@lru_cache(maxsize=1)
+@lru_cache(maxsize=2)  # batches that are sampled ahead may be of the next pass
 def _shuffled(count: int, seed: int) -> np.ndarray:
     return np.random.default_rng(seed).permutation(count)
 

@@ -36,6 +36,7 @@ class Columns:
     prompt: str | None = None
     ground_truth: str | None = None
     encoding: str | None = None
+    needs_prompt: bool = True  # not where an environment writes it
 
     def read(self, sources: Iterable[Any], splits: Sequence[str] = TRAINING_SPLITS) -> Iterator[Record]:
         named = [name for name in (self.prompt, self.ground_truth) if name]
@@ -55,6 +56,8 @@ class Columns:
                 row[name] = composed(value, origin, name)
 
         content = row.pop(prompt_name) if prompt_name in row else _inside(row, prompt_name)
+        if not self.needs_prompt and ((content is _ABSENT and not self.prompt) or content in (None, "")):
+            content = [{"role": "user", "content": ""}]
         if content is _ABSENT:
             raise _no_column(origin, prompt_name, row, "prompt_column")
         if not (isinstance(content, str) and content and not content.isspace()):

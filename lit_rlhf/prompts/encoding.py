@@ -1,7 +1,8 @@
 """Turns prompts into the token ids that both the engine and the trainer use."""
 
 import math
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -9,12 +10,13 @@ from typing import Any
 from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
-from lit_rlhf.errors import UsageError, first_line
+from lit_rlhf.errors import UsageError, first_line, warn
 from lit_rlhf.prompts.reasoning import ReasoningFinder
+from lit_rlhf.prompts.tool_column import Schemas, names_of, row_tools
 from lit_rlhf.rollout import Messages, Prompt, TokenIds
 
 OVERLONG_CHOICES = ("drop", "cut_left", "cut_right", "cut_middle", "refuse")
-_ANSWER = "\ue000"  # a private character, which stands in for the policy's answer in a template
+_BLANK = "\ue000"  # a private character, which stands in for what the user wrote
 
 
 class RefusedChatError(UsageError):
@@ -35,6 +37,7 @@ class PromptEncoder:
     overlong: str = "drop"
     template_args: Mapping[str, Any] = field(default_factory=dict)
     vocabulary: float = math.inf  # ids that the model embeds
+    tools: Callable[[Mapping[str, Any], str], Schemas | None] = row_tools  # from a row's columns and origin
 
     def encode(self, prompts: Sequence[Prompt]) -> list[Prompt]:
         """With their `ids`, cut to `max_tokens`. Those to drop or refuse were found at the start."""
@@ -43,9 +46,9 @@ class PromptEncoder:
     def tokenise(self, prompts: Sequence[Prompt]) -> list[Prompt]:
         """With their `ids`, however many."""
         prompts = [self._as_messages(prompt) for prompt in prompts]
-        texts = [p.content if isinstance(p.content, str) else self.render(p.content, p.origin) for p in prompts]
+        texts = [self._text(prompt, self.tools_of(prompt)) for prompt in prompts]
         encoded = []
-        for prompt, ids in zip(prompts, self._ids(texts), strict=True):
+        for prompt, ids in zip(prompts, self.ids(texts), strict=True):
             # A chat template writes its own opening token, and so may a user.
             if isinstance(prompt.content, str) and ids[: len(self.opening)] != self.opening:
                 ids = self.opening + ids
@@ -73,17 +76,39 @@ class PromptEncoder:
         head += {"cut_right": room, "cut_middle": room // 2}.get(self.overlong, 0)
         return replace(prompt, ids=ids[:head] + ids[len(ids) - (limit - head) :])
 
-    def between_answers(self, prompt: Prompt, messages: Messages) -> list[int]:
-        """What the template writes from the end of an answer, through `messages`, to the start of the next."""
-        start = [{"role": "user", "content": prompt.content}] if isinstance(prompt.content, str) else prompt.content
-        text = self.render([*start, {"role": "assistant", "content": _ANSWER}, *messages], prompt.origin)
-        # Counted, since the prompt or a tool's output may hold that character too.
-        earlier = self.render(start, prompt.origin).count(_ANSWER)
-        return self._ids([text.split(_ANSWER, earlier + 1)[-1]])[0]
+    def with_tools(self, prompt: Prompt, tools: Schemas | None) -> Prompt:
+        """With the `ids` of messages that an episode has made, however many."""
+        prompt = self._as_messages(prompt)
+        return replace(prompt, ids=tuple(self.ids([self._text(prompt, tools)])[0]))
+
+    def tools_of(self, prompt: Prompt) -> Schemas | None:
+        return self.tools(prompt.columns, prompt.origin)
+
+    def plain_ids(self, text: str) -> list[int]:
+        """What looks like a special token in it stays text."""
+        return self.tokenizer(text, add_special_tokens=False, split_special_tokens=True, verbose=False).input_ids
+
+    @cached_property
+    def special_tokens(self) -> set[str]:
+        return {token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special}
+
+    @cached_property
+    def special_pattern(self) -> re.Pattern[str]:
+        return re.compile("|".join(map(re.escape, sorted(self.special_tokens, key=len, reverse=True))) or "(?!)")
 
     @cached_property
     def reasoning(self) -> ReasoningFinder:
         return ReasoningFinder(self.tokenizer, lambda messages, is_open: self.render(messages, "", is_open))
+
+    def _text(self, prompt: Prompt, tools: Schemas | None) -> str:
+        if isinstance(prompt.content, str):
+            if tools:
+                warn("The column 'tools' reaches the policy only through the chat template. Set data.chat.")
+            return prompt.content
+        text = self.render(prompt.content, prompt.origin, True, tools)
+        if tools and names_of(tools)[0] not in text:
+            warn("The chat template does not list tools, so the policy knows of them only what the prompt says.")
+        return text
 
     def _as_messages(self, prompt: Prompt) -> Prompt:
         messages = prompt.content
@@ -95,7 +120,7 @@ class PromptEncoder:
             messages = [{"role": "system", "content": self.system_prompt}, *messages]
         return replace(prompt, content=messages)
 
-    def _ids(self, texts: list[str]) -> list[list[int]]:
+    def ids(self, texts: list[str]) -> list[list[int]]:
         options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
         return self.tokenizer(texts, **options)["input_ids"] if texts else []
 
@@ -110,19 +135,19 @@ class PromptEncoder:
         """How many of its tokens, at its start and at its end, would be the same whatever the user had written."""
         if isinstance(prompt.content, str):
             return len(self.opening), 0
-        blank = [each if each["role"] == "system" else each | {"content": _ANSWER} for each in prompt.content]
-        frame, ids = self._ids([self.render(blank, prompt.origin)])[0], prompt.ids
+        blank = [each if each["role"] == "system" else each | {"content": _BLANK} for each in prompt.content]
+        frame, ids = self.ids([self.render(blank, prompt.origin, True, self.tools_of(prompt))])[0], prompt.ids
         return shared_start(frame, ids), shared_start(frame[::-1], ids[::-1])
 
-    def render(self, messages: Messages, origin: str, is_open: bool = True) -> str:
-        if not self.tokenizer.chat_template:
+    def render(self, messages: Messages, origin: str, is_open: bool = True, tools: Schemas | None = None) -> str:
+        if not (self.tokenizer.chat_template or self.template_args.get("chat_template")):
             raise UsageError(
                 f"{origin} is a chat prompt, but {self.tokenizer.name_or_path} has no chat template. "
                 "Use an instruction-tuned model, or plain text without data.chat and data.system_prompt."
             )
         try:
             options = {"add_generation_prompt": is_open, **self.template_args, "tokenize": False}
-            return self.tokenizer.apply_chat_template(messages, **options)
+            return self.tokenizer.apply_chat_template(messages, **options | ({"tools": tools} if tools else {}))
         except (TemplateError, TypeError, ValueError) as error:
             raise RefusedChatError(origin, first_line(error)) from error
 

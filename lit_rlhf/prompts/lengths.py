@@ -23,7 +23,7 @@ class LengthCheck:
         self.encoder, self.limit = encoder, encoder.max_tokens or math.inf
         self.longest = 0  # no prompt that is kept has more tokens
         self.has_chat = False
-        self._frames: dict[tuple[str, ...], int] = {}  # the template's own tokens, by the roles of a prompt
+        self._frames: dict[tuple[object, ...], int] = {}  # the template's own tokens, by a prompt's roles and tools
         # Then any prompt might hold a token that the model lacks.
         self._measures_all = len(encoder.tokenizer) > encoder.vocabulary
 
@@ -70,6 +70,8 @@ class LengthCheck:
         return not self._cuts and is_far_too_long(record.text, self.encoder.tokenizer, self.limit)
 
     def _bound(self, record: Record) -> float:
+        if record.columns.get("tools"):
+            return math.inf
         roles: tuple[str, ...] = ()
         size = 0
         if isinstance(record.content, str):
@@ -79,12 +81,13 @@ class LengthCheck:
                 if len(message) > 2:  # such as tool calls, which a template spells out
                     return math.inf
                 roles, size = (*roles, message["role"]), size + _bytes(message["content"])
-        if roles not in self._frames:  # this also shows whether the template takes these roles
+        kind = (*roles, id(self.encoder.tools(record.columns, record.origin)))
+        if kind not in self._frames:  # this also shows whether the template takes these roles
             content = [{"role": role, "content": "a"} for role in roles] or "a"
-            (frame,) = self.encoder.tokenise([Prompt(content, origin=record.origin)])
-            self._frames[roles] = len(frame.ids) + SEAM * max(len(roles), 1)
+            (frame,) = self.encoder.tokenise([Prompt(content, None, record.columns, record.origin)])
+            self._frames[kind] = len(frame.ids) + SEAM * max(len(roles), 1)
             self.has_chat |= not isinstance(frame.content, str)
-        return size + self._frames[roles]
+        return size + self._frames[kind]
 
 
 def is_far_too_long(text: str, tokenizer: Any, limit: float) -> bool:

@@ -41,7 +41,8 @@ def load_prompts(train: Sequence[Any], val: Sequence[Any], columns: Columns, enc
     held_out = overlap.held_out
     to_check = every.select(chain(range(held_out), (held_out + row for row in kinds.rows)))
 
-    template = str(encoder.tokenizer.chat_template) if lengths.has_chat else ""
+    given = encoder.template_args.get("chat_template")
+    template = f"chat_template {given or encoder.tokenizer.chat_template}" if lengths.has_chat else ""
     for name in encoder.template_args:
         if name not in template:
             cause = "the chat template does not read it" if template else "no prompt is a chat. Set data.chat"

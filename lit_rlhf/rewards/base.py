@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 # A part is written beside these in rollouts/, and logged beside those as reward/NAME.
 _RESERVED_NAMES = (
-    *("step", "prompt", "response", "truncated", "score"),
+    *("step", "prompt", "response", "truncated", "transcript", "score"),
     *("score_stderr", "std", "flat_groups", "levels", "ground_truths", "unscored"),
 )
 _LARGEST_SCORE = 3.4e38  # any more is infinite in the float32 that training uses
@@ -72,6 +72,7 @@ class Reward(ABC):
     is_shaping = False  # whether it only adjusts another reward's score, and so cannot stand in for it
     is_grader: bool | None = None  # whether it compares with a ground truth; beside one, a False marks a mere bonus
     is_model = False  # whether it asks a model, which makes it the task's own too, and costly
+    reads_environments = False  # whether it needs each episode's environment, and so can score no stored response
     outcomes: tuple[str, ...] = ()  # those that are counted, as reward/NAME_OUTCOME
     max_missing = 0.5  # the run ends once it has left more than this share of a batch unscored,
     patience = 10  # in this many iterations in a row
@@ -131,5 +132,7 @@ def require_ground_truth(prompt: Prompt, reward: Reward) -> Any:
 
 
 def conclusion(sample: Sample) -> str:
-    """What follows the response's reasoning. Reasoning that was cut off leaves nothing."""
+    """What follows the reasoning, and the last tool's result. Reasoning that was cut off leaves nothing."""
+    if messages := getattr(sample, "messages", None):
+        return messages[-1]["content"] if messages[-1]["role"] == "assistant" else ""
     return after_reasoning(getattr(sample, "with_think_tags", None) or sample.response)

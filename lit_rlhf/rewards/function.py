@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from lit_rlhf.errors import UsageError, require_between, require_positive, suggest, warn
+from lit_rlhf.errors import UsageError, require_between, require_positive, suggest, warn, warn_idle
 from lit_rlhf.plugins import load_function
 from lit_rlhf.rewards.base import Reward, Verdict, require_ground_truth
 from lit_rlhf.rewards.signatures import Signature
@@ -86,6 +86,13 @@ class FunctionReward(Reward):
         together = _ASYNC_CALLS_TOGETHER if signature.is_async else 1
         self._workers = Workers(signature, workers, together) if workers else None
         self._loop: asyncio.AbstractEventLoop | None = None
+
+    def offer_environments(self) -> None:
+        """One that takes them is called in this process, where they are."""
+        self._signature.has_environments = True
+        if self._signature.takes_environments:
+            self.reads_environments, self._workers = True, None
+            warn_idle(f"on the reward {self.name!r}, which takes the environments", timeout=self.timeout)
 
     def check(self, prompts: Sequence[Prompt]) -> None:
         signature = self._signature

@@ -6,6 +6,7 @@ import inspect
 import re
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from copy import deepcopy
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -24,6 +25,7 @@ _PLURALS = {
     "extra_info": "extra_infos",
 }
 _VERL_NAMES = ("solution_str", "data_source", "ground_truth", "extra_info")
+_BATCH_NAMES = {"completions", "completion_ids", "solution_strs", "environments"}
 _TRL_LOGGERS = ("log_metric", "log_extra")
 
 
@@ -38,13 +40,17 @@ class Signature:
         self.required = [p.name for p in named if p.default is p.empty and p.name not in (*kwargs, *_TRL_LOGGERS)]
         self.takes_more = any(p.kind is p.VAR_KEYWORD for p in parameters)
         self.is_verl = bool(self.names & {"solution_str", "solution_strs"})
-        self.takes_batch = bool(self.names & {"completions", "completion_ids", "solution_strs"}) and not (
-            self.names & {"response", "solution_str"}
-        )
+        self.takes_batch = bool(self.names & _BATCH_NAMES) and not self.names & {"response", "solution_str"}
         self.is_async = inspect.iscoroutinefunction(inspect.unwrap(function)) or inspect.iscoroutinefunction(
             type(function).__call__
         )
+        self.has_environments = False  # whether the run has any
         self.columns: dict[str, None] = {}  # of all prompts, so that every call has the same arguments
+
+    @property
+    def takes_environments(self) -> bool:
+        is_trl = self.takes_more and not self.is_verl
+        return self.has_environments and self.takes_batch and (is_trl or "environments" in self.names)
 
     def offers(self, samples: Sequence[Sample], progress: Progress) -> list[dict[str, Any]]:
         """All that each call could take: one call for each sample, or one for them all."""
@@ -56,10 +62,13 @@ class Signature:
         batch |= {plural: batch[name] for name, plural in _PLURALS.items() if name in batch and plural not in columns}
         batch["completions"] = [_completion(sample) for sample in samples]
         batch["completion_ids"] = batch["response_ids"]
+        if self.takes_environments:
+            batch["environments"] = [sample.environment for sample in samples]
         return [batch | {"trainer_state": progress}]
 
     def offered_names(self) -> set[str]:
         names = {*self.columns, *_PLURALS, "response_ids", "truncated", "trainer_state"}
+        names |= {"environments"} if self.takes_environments else set()
         return names | {*_PLURALS.values(), "completion_ids"} if self.takes_batch else names
 
     def wanted(self, offer: dict[str, Any]) -> dict[str, Any]:
@@ -132,6 +141,8 @@ def _extras(result: Mapping[Any, Any]) -> Iterator[tuple[str, float]]:
 
 
 def _completion(sample: Sample) -> Any:
+    if sample.messages:
+        return deepcopy(sample.messages)
     is_text = isinstance(sample.prompt.content, str)
     return sample.response if is_text else [{"role": "assistant", "content": sample.response}]
 

@@ -17,8 +17,8 @@ from lit_rlhf.parallel.stopwatch import Stopwatch
 from lit_rlhf.prompts.batches import PromptBatch, TrainingBatches, ValidationBatches, derive_seed
 from lit_rlhf.rewards.mix import RewardMix, Unscored
 from lit_rlhf.rollout import Prompt, Rollout, Sample, Scores
+from lit_rlhf.sampling.playing import Response
 from lit_rlhf.sampling.responding import Recipe, Responder
-from lit_rlhf.sampling.turns import Response
 
 MOST_RESPONSES, MOST_BATCHES = 256, 8  # in one experiment, from each set of weights
 
@@ -53,7 +53,7 @@ class Experiments:
 
     @property
     def can_score(self) -> bool:
-        return not any(isinstance(reward, Unscored) for reward in self.training.mix.rewards)
+        return not any(isinstance(each, Unscored) or each.reads_environments for each in self.training.mix.rewards)
 
     @property
     def shares_reward(self) -> bool:
@@ -85,6 +85,7 @@ class Experiments:
         total = min(MOST_RESPONSES, MOST_BATCHES * self.train_batches.size * training.samples_per_prompt)
         recipe = Recipe(training.sampling, math.ceil(total / len(prompts)), training.mix)
         respond, watch = self._responder()
+        respond.collector.discard_ahead()  # the weights may be a snapshot's, which must write nothing for training
         with training.mix.aside():
             groups = respond(PromptBatch(prompts, derive_seed(self._step, 0, 0, 0), for_training=False), recipe, watch)
         shares = ranks.gather(lambda: [group.responses for group in groups])
@@ -180,7 +181,7 @@ def _can_score(mix: RewardMix, prompts: Sequence[Prompt]) -> bool:
 
 
 def _attempts(responses: Sequence[Response], scores: Sequence[Scores]) -> Attempts:
-    samples = [sample for sample, _ in responses]
-    surprise = -sum(sum(logprobs) for _, logprobs in responses)
+    samples = [response.sample for response in responses]
+    surprise = -sum(sum(response.logprobs) for response in responses)
     tokens = sum(sum(sample.own_tokens) for sample in samples)
     return Attempts(list(map(Scored, samples, scores)), surprise / max(tokens, 1))

@@ -1,13 +1,14 @@
 """Makes an iteration's rollout: one round of sampling or, as in DAPO, more until enough groups teach something."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from functools import partial
 
 from lit_rlhf.errors import UsageError, require_choice, warn
 from lit_rlhf.parallel.stopwatch import Stopwatch
 from lit_rlhf.prompts.batches import PromptBatch, TrainingBatches
 from lit_rlhf.rollout import Rollout
-from lit_rlhf.sampling.responding import Group, Recipe, Responder, collate
+from lit_rlhf.sampling.responding import Group, Recipe, Responder
 from lit_rlhf.sampling.shaping import Shaping
 
 
@@ -27,36 +28,50 @@ class Rounds:
                 warn("resample_by has no effect while resample_flat_groups is 0.")
 
     def __call__(
-        self, first: PromptBatch, batches: TrainingBatches, respond: Responder, recipe: Recipe, watch: Stopwatch
+        self,
+        first: PromptBatch,
+        batches: TrainingBatches,
+        respond: Responder,
+        recipe: Recipe,
+        watch: Stopwatch,
+        iterations_left: float,
     ) -> Rollout:
         """The place in the data moves only at the end, so that an iteration which fails midway comes again whole."""
-        if self.extra:
-            groups, rounds = self._choose(first, batches, respond, recipe, watch)
-            if respond.overlaps:  # only now is it known which batch follows
-                respond.begin(batches.current(ahead=len(rounds)), recipe)
-        else:
-            groups, rounds = respond(first, recipe, watch, batches.current(ahead=1) if respond.overlaps else None), []
-        batches.advance(len(rounds) or 1)
-        return self.shaping(collate(groups, recipe, seed=first.seed, seconds=watch.seconds, rounds=tuple(rounds)))
+        sampled: list[tuple[PromptBatch, list[Group]]] = []
+
+        def sample() -> list[Group]:
+            batch = batches.current(ahead=len(sampled)) if sampled else first
+            count = int(min(respond.max_staleness, iterations_left))
+            following = [batches.current(ahead=len(sampled) + 1 + later) for later in range(count)]
+            sampled.append((batch, respond(batch, recipe, watch, following)))
+            return sampled[-1][1]
+
+        collate = partial(respond.collate, recipe=recipe)
+        groups, rounds = self._choose(sample, batches.size, collate) if self.extra else (sample(), [])
+        batches.advance(len(sampled))
+        if batches.difficulty:
+            for batch, its_groups in sampled:
+                batches.difficulty.note(batch.rows, [[each.merit for each in group.scores] for group in its_groups])
+        return self.shaping(collate(groups, seed=first.seed, seconds=watch.seconds, rounds=tuple(rounds)))
 
     def _choose(
-        self, first: PromptBatch, batches: TrainingBatches, respond: Responder, recipe: Recipe, watch: Stopwatch
+        self, sample: Callable[[], list[Group]], size: int, collate: Callable[[list[Group]], Rollout]
     ) -> tuple[list[Group], list[Rollout]]:
         """A full batch of groups, with flat ones only where the rounds gave too few others, and the rounds."""
         varied: list[Group] = []
         flat: list[Group] = []
         rounds: list[Rollout] = []
-        while len(varied) < batches.size and len(rounds) <= self.extra:
-            groups = respond(batches.current(ahead=len(rounds)) if rounds else first, recipe, watch)
-            rounds.append(collate(groups, recipe))
+        while len(varied) < size and len(rounds) <= self.extra:
+            groups = sample()
+            rounds.append(collate(groups))
             for group, is_flat in zip(groups, self._flat_groups(rounds[-1]), strict=True):
                 (flat if is_flat else varied).append(group)
-        if len(varied) < batches.size:
+        if len(varied) < size:
             warn(
                 f"An iteration had too few groups with unequal scores after {len(rounds)} rounds, so flat ones fill "
                 "its batch. Raise resample_flat_groups, or use prompts that the policy solves only at times."
             )
-        return (varied + flat)[: batches.size], rounds
+        return (varied + flat)[:size], rounds
 
     def _flat_groups(self, rollout: Rollout) -> list[bool]:
         total = rollout.task_scores if self.ignores_penalties and rollout.task_scores is not None else rollout.scores

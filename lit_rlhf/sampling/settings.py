@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from lit_rlhf.engines import Sampling
+from lit_rlhf.engines import Completion, Sampling
 from lit_rlhf.errors import UsageError, warn
 from lit_rlhf.prompts.batches import TrainingBatches
 from lit_rlhf.rollout import TokenIds
@@ -28,9 +28,9 @@ class Room:
             )
         return min(room, wanted or room)
 
-    def for_engine(self, prompt: int, has_turns: bool) -> int:
-        """Episodes that have come unequally far share a batch and its limit of tokens, and so may overshoot."""
-        longest = prompt + self.response * (2 if has_turns else 1)
+    def for_engine(self, prompt: int, batches_turns: bool) -> int:
+        """Where episodes that have come unequally far share a batch and its limit of tokens, they may overshoot."""
+        longest = prompt + self.response * (2 if batches_turns else 1)
         return min(longest, self.context or longest)
 
 
@@ -43,6 +43,16 @@ def stop_strings(given: str | Sequence[str]) -> tuple[str, ...]:
 
 def without_stop_token(ids: TokenIds, sampling: Sampling) -> TokenIds:
     return ids[:-1] if ids and ids[-1] in sampling.stop_ids else ids
+
+
+def cut_at_stop_string(completion: Completion, seam: int, sampling: Sampling, tokenizer: Any) -> Completion:
+    """One that was sampled in two pieces may hold a stop string across the seam, which the engine could not see."""
+    reach = max((len(stop.encode()) for stop in sampling.stop_strings), default=0)  # a token holds a byte or more
+    for end in range(seam + 1, min(seam + reach, len(completion.ids)) + 1):
+        text = tokenizer.decode(list(completion.ids[max(seam - reach, 0) : end]))
+        if any(stop in text for stop in sampling.stop_strings):
+            return completion.cut(end, "stop")
+    return completion
 
 
 def for_validation(
@@ -64,7 +74,7 @@ def progress(trainer: Any, epoch_length: int) -> tuple[int, int, float]:
     return trainer.global_step, min(limits, default=0), trainer.global_step / max(epoch_length, 1)
 
 
-def check_training(batches: TrainingBatches, sampling: Sampling, overlaps_turns: bool) -> None:
+def check_training(batches: TrainingBatches, sampling: Sampling) -> None:
     if not batches:
         raise UsageError(
             f"prompts_per_iteration is {batches.size}, but the training files hold only "
@@ -76,5 +86,3 @@ def check_training(batches: TrainingBatches, sampling: Sampling, overlaps_turns:
             f"With {option}, responses come from a narrower distribution than the policy that is trained, "
             "so the gradient and kl/ref are biased, and kl/ref can be negative."
         )
-    if overlaps_turns:
-        warn("The engine's overlap has no effect with a rollout_function, whose turns are sampled between updates.")

@@ -11,6 +11,7 @@ from lit_rlhf.algorithms.kl import KLPenalty, k1, k3
 from lit_rlhf.batch import Batch
 from lit_rlhf.parallel import ranks
 from lit_rlhf.rollout import Rollout
+from lit_rlhf.training.episodes import EPISODE_METRICS, staleness_metrics, tool_metrics
 from lit_rlhf.training.experience import Experience
 from lit_rlhf.training.moments import Moments, count_distinct
 from lit_rlhf.training.standard_error import identity, standard_error
@@ -21,6 +22,7 @@ ROLLOUT_METRICS = (  # beside the rewards' own
     *(f"task/{name}" for name in _SCORE),
     *(f"response/{name}" for name in ("count", "length", "truncated", "unanswered", "distinct_2")),
     *("response/turns", "response/tool_tokens", "sampling/rounds", "sampling/flat_groups_left"),
+    *EPISODE_METRICS,
 )
 POLICY_METRICS = ("actor/entropy", "kl/engine", "kl/ref", "kl/anchor", "critic/explained_variance")
 PENALTY_METRICS = ("kl/coef", "kl/weight", "kl/share", "actor/advantage_std")
@@ -49,9 +51,11 @@ class Means:
 
 def rollout_metrics(rollout: Rollout) -> dict[str, float]:
     if not rollout.rounds:
-        return _score_metrics(rollout) | _task_metrics(rollout) | _response_metrics(rollout)
+        of_episodes = tool_metrics(rollout) | staleness_metrics(rollout)
+        return _score_metrics(rollout) | _task_metrics(rollout) | _response_metrics(rollout) | of_episodes
     # The groups that were chosen are no fair sample of the policy. The first round is, and its size never changes.
     return rollout_metrics(rollout.rounds[0]) | {
+        **staleness_metrics(rollout),
         "sampling/rounds": float(len(rollout.rounds)),
         "sampling/flat_groups_left": fmean(rollout.flat_groups(rollout.training_scores)),
     }

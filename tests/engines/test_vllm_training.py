@@ -19,6 +19,8 @@ from lit_rlhf.engines.server_client import ServerClient
 from lit_rlhf.host import ModelSource
 from tests.engines.server import KEY, KEY_VARIABLE, serve
 from tests.parallel.launch import launch, report
+from tests.sampling.test_staleness import Watcher
+from tests.sampling.test_turns import with_tool
 from tests.tiny import Run, read_jsonl, read_metrics, variety, write_jsonl
 
 # Longer than a block of the prefix cache, and the same in every iteration.
@@ -105,7 +107,7 @@ def test_leaving_out_the_update_or_the_cache_reset_raises_the_alarm(
 
 
 def test_with_overlap_a_rollout_is_one_iteration_stale_but_never_from_abandoned_weights(tmp_path, policy, server):
-    run = train(tmp_path, policy, client(server, overlap=True), callbacks=[rollback_at(4)], max_steps=6)
+    run = train(tmp_path, policy, client(server, overlap=True), callbacks=[Watcher(), rollback_at(4)], max_steps=6)
     assert [kl > 1e-4 for kl in run.column("kl/engine")] == [False, True, True, True, False, True]
 
 
@@ -167,12 +169,13 @@ def on_each_rank(folder, policy, url=None):
         engine, lora = VLLMEngine(tensor_parallel_size=2), {"lora_rank": 2, "actor_lr": 2e-2}
         first = weakref.ref(train(folder / "adapted", policy, engine, lora, devices=2, max_steps=2).module)
         obstacle = engine._sync.obstacle
-        train(folder / "split", policy, engine, devices=2, max_steps=2)
+        train(folder / "split", policy, engine, data={"rollout_function": with_tool}, devices=2, max_steps=2)
         gc.collect()
         return report(folder, [obstacle, first() is None])
     options = {"devices": 2, "callbacks": [rollback_at(3)]}
     train(folder / "server", policy, VLLMServerEngine(url, api_key_env=KEY_VARIABLE), **options)
-    train(folder / "overlap", policy, VLLMServerEngine(url, api_key_env=KEY_VARIABLE, overlap=True), devices=2)
+    ahead = VLLMServerEngine(url, api_key_env=KEY_VARIABLE, overlap=True)
+    train(folder / "overlap", policy, ahead, data={"rollout_function": with_tool}, callbacks=[Watcher()], devices=2)
     lora = {"lora_rank": 2, "actor_lr": 2e-2}
     train(folder / "adapted", policy, VLLMServerEngine(url, api_key_env=KEY_VARIABLE), lora, devices=2)
     train(folder / "in_process", policy, VLLMEngine(), devices=2, callbacks=[rollback_at(3)])

@@ -11,6 +11,7 @@ from lit_rlhf.rollout import Prompt, Rollout, Sample, Scores
 from lit_rlhf.sampling.shaping import Shaping
 from lit_rlhf.training.advantages import AdvantageEstimation
 from lit_rlhf.training.metrics import rollout_metrics
+from tests.sampling.test_staleness import Watcher
 from tests.tiny import Gradients, read_jsonl, read_metrics, share_of_a
 
 ESTIMATE = AdvantageEstimation(dr_grpo, 1.0, 1.0, whiten=False)
@@ -125,14 +126,9 @@ def test_a_run_that_failed_between_two_rounds_resumes_exactly(fit, tmp_path):
 class Overlapping(TorchEngine):
     overlap = True
 
-    def load_weights(self, weights):
-        super().load_weights(weights)
-        for parameter in self.model.parameters():  # of its own, as a server's are
-            parameter.data = parameter.data.clone()
-
 
 def test_under_overlap_the_batch_that_is_sampled_ahead_is_the_one_after_the_last_round(fit):
-    recorder = Gradients()
+    recorder = Watcher()
     data = IN_ORDER | {"rewards": [only_long_prompts_vary], "resample_flat_groups": 3, "engine": Overlapping()}
     fit(data=data, callbacks=[recorder], enable_checkpointing=False)
 

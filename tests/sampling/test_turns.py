@@ -1,7 +1,6 @@
 import asyncio
 import gc
 import runpy
-from contextlib import closing
 
 import pytest
 import torch
@@ -9,12 +8,13 @@ from transformers import AutoModelForCausalLM
 
 from lit_rlhf import RolloutDataModule, UsageError
 from lit_rlhf.algorithms.advantages import gae
-from lit_rlhf.engines import Completion, Sampling, TorchEngine
+from lit_rlhf.engines import Sampling, TorchEngine, feeds
 from lit_rlhf.prompts.encoding import PromptEncoder
 from lit_rlhf.rollout import Prompt
-from lit_rlhf.sampling import turns as turns_module
-from lit_rlhf.sampling.turns import Turns
+from lit_rlhf.sampling.interaction import Interaction
+from lit_rlhf.tools.toolbox import Toolbox
 from lit_rlhf.training.advantages import AdvantageEstimation
+from tests.sampling.scripted import Scripted, collect
 from tests.tiny import (
     EOS,
     PROMPTS,
@@ -50,22 +50,15 @@ TOOLS = {"rollout_function": with_tool, "rewards": [variety_and_length], "sample
 
 def play(function, episodes=1, script=(A, B, EOS), limit=12, longest=99, tokenizer=None, iterations=1):
     """Against an engine that always says `script`. Gives the samples, and the engine's batches."""
-    batches = []
-
-    def generate(requests, sampling):
-        batches.append((requests, sampling))
-        ids = script[: sampling.max_new_tokens]
-        return [Completion(ids, (-1.0,) * len(ids), "stop" if ids[-1] == EOS else "length")] * len(requests)
-
-    encoder = PromptEncoder(tokenizer or build_tokenizer(), vocabulary=len(WORDS))
-    starts = [(Prompt("c", columns={"row": row}, origin=f"row {row}", ids=(5,)), row) for row in range(episodes)]
-    with closing(Turns(function, encoder, generate, longest)) as turns:
-        for _ in range(iterations):
-            responses = turns(starts, Sampling(limit, frozenset({EOS})))
-    return [sample for sample, _ in responses], batches
+    engine, encoder = Scripted(lambda _: script), PromptEncoder(tokenizer or build_tokenizer(), vocabulary=len(WORDS))
+    player = Interaction(function, Toolbox(None, None, None)).player(encoder, {EOS}, longest)
+    prompts = [Prompt("c", columns={"row": row}, origin=f"row {row}", ids=(5,)) for row in range(episodes)]
+    return collect(engine, player, prompts, Sampling(limit, frozenset({EOS})), longest, iterations), engine.batches
 
 
-def test_each_turn_of_all_episodes_is_one_batch_of_the_very_ids_so_far():
+def test_each_turn_of_all_episodes_is_one_batch_of_the_very_ids_so_far(monkeypatch):
+    monkeypatch.setattr(feeds, "LEAST_PATIENCE", 60)
+
     async def function(episode):
         for _ in range(episode.columns["row"] + 1):
             turn = await episode.generate()
@@ -154,7 +147,7 @@ def test_a_functions_mistake_is_named_once(function, cause, caplog):
 
 
 def test_episodes_may_queue_for_a_lock_that_lasts_the_run_and_is_held_across_turns(monkeypatch):
-    monkeypatch.setattr(turns_module, "PATIENCE_SECONDS", 0.01)
+    monkeypatch.setattr(feeds, "LEAST_PATIENCE", 0.01)
     sandboxes = asyncio.Semaphore(2)
 
     async def function(episode):

@@ -1,0 +1,96 @@
+"""Carries the episodes' requests to the engine, in the trainer's thread or beside it."""
+
+from collections.abc import Callable
+from concurrent.futures import Future
+from threading import Event, Thread
+
+import torch
+
+from lit_rlhf.engines import Request, Sampling
+from lit_rlhf.engines.feeds import Feed, Ticket
+from lit_rlhf.parallel import ranks
+from lit_rlhf.sampling.inbox import EpisodeLoop, Inbox
+
+IDLE_SECONDS = 0.02  # after which a feed gets its turn, with or without new requests
+_CLOSING_SECONDS = 60.0
+
+
+class Pump:
+    """`replica` is the number of neighbouring ranks that hold one engine, and must give it the same requests."""
+
+    def __init__(self, feed: Feed, inbox: Inbox, episodes: EpisodeLoop, replica: int, device: torch.device) -> None:
+        self.feed, self.inbox, self.episodes, self.replica, self.device = feed, inbox, episodes, replica, device
+        self.version = 0  # of the engine's weights; it changes only while the pump stands
+        self.failure: Future[None] = Future()  # of the thread
+        self._stopping = Event()
+        self._thread: Thread | None = None
+
+    def run_until(self, is_over: Callable[[], bool]) -> None:
+        if self.replica > 1:
+            self._run_pooled(is_over)
+        while not is_over():
+            self.feed.advance(self._take(is_over))
+
+    def start(self) -> None:
+        """Go on in a thread, which makes no collective."""
+        if self._thread is not None and self._thread.is_alive():
+            return
+        self._stopping.clear()
+        self._thread = Thread(target=self._run_beside, daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        """Leave the engine idle. Requests that were cut short come again once the pump runs."""
+        self._join(None)
+        if self.failure.done():
+            self.failure.result()
+        self.feed.abort()
+
+    def close(self) -> None:
+        self._join(_CLOSING_SECONDS)
+        self.feed.close()
+
+    def _join(self, seconds: float | None) -> None:
+        self._stopping.set()
+        self.inbox.wake()
+        if self._thread is not None:
+            self._thread.join(seconds)
+
+    def _run_beside(self) -> None:
+        try:
+            if self.device.type != "cpu":
+                torch.accelerator.set_device_index(self.device)
+            with torch.no_grad():
+                self.run_until(self._stopping.is_set)
+        except BaseException as error:
+            self.failure.set_exception(error)
+
+    def _run_pooled(self, is_over: Callable[[], bool]) -> None:
+        """All ranks go round together, however many turns their own episodes take."""
+        first = ranks.rank() - ranks.rank() % self.replica
+        tickets: list[Ticket] = []
+        own: list[Ticket] = []
+
+        def advance_and_offer() -> tuple[bool, list[tuple[Request, Sampling]]]:
+            self.feed.advance(tickets)
+            own[:] = self._take(is_over)
+            return is_over(), [(ticket.request, ticket.sampling) for ticket in own]
+
+        while True:
+            offers = ranks.gather(advance_and_offer)
+            if all(is_done for is_done, _ in offers):
+                return
+            tickets = []
+            for rank in range(first, first + self.replica):
+                tickets += own if rank == ranks.rank() else [Ticket(*asked) for asked in offers[rank][1]]
+
+    def _take(self, is_over: Callable[[], bool]) -> list[Ticket]:
+        if not self.inbox.wait_for_any(0 if self.feed.has_work else IDLE_SECONDS, is_over):
+            return []
+        if patience := self.feed.patience:
+            self.episodes.catch_up()
+            self.inbox.wait_for_all(patience, is_over)
+        tickets = [] if is_over() else self.inbox.take(oldest_batch_only=bool(patience))
+        for ticket in tickets:
+            ticket.version = self.version
+        return tickets

@@ -134,13 +134,13 @@ def _with_others(fall: Fall, course: Course) -> Fall:
 
 
 def _sides(steps: Sequence[int], fall: Fall, least: int) -> tuple[range, range]:
-    """Another metric's readings in the fall's two stretches, and those that lead up to a stretch that is too short."""
-
-    def within(first: int, last: int, floor: int) -> range:
-        start, stop = bisect_left(steps, first), bisect_right(steps, last)
-        return range(max(min(start, stop - least), floor), stop) if start < stop else range(0)
-
-    return within(*fall.change.start_span, 0), within(*fall.change.end_span, bisect_left(steps, fall.first_bad))
+    """Another metric's readings in the fall's two stretches. One that is too short grows away from the fall."""
+    spans = fall.change.start_span, fall.change.end_span
+    before, after = (range(bisect_left(steps, first), bisect_right(steps, last)) for first, last in spans)
+    if not (before and after):
+        return range(0), range(0)
+    start, stop = max(min(before.start, before.stop - least), 0), min(max(after.stop, after.start + least), len(steps))
+    return range(start, before.stop), range(after.start, stop)
 
 
 def _jump(readings: Series, change: Change, at: int) -> Change | None:

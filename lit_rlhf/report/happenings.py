@@ -32,6 +32,11 @@ def gravest(events: Sequence[Event]) -> Action:
     return max((event.action for event in events), key=GRAVITY.index)
 
 
+def was_undone(run: Run, step: int) -> bool:
+    """Whether the weights that sampled this iteration, those of the one before, were given up later."""
+    return any(each.restored_step is not None and each.restored_step < step - 1 < each.step for each in run.events)
+
+
 def told_events(run: Run) -> list[str]:
     """The last alarms and rollbacks, and the end, each with all else that happened in its iteration."""
     cleared = [event for event in run.events if event.cause and event.action in ("adjust", "pause", "warn")]

@@ -3,8 +3,8 @@
 import math
 import re
 import shlex
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cache
 from importlib.resources import files
 from pathlib import Path
@@ -14,18 +14,21 @@ import jinja2
 from markupsafe import Markup, escape
 
 from lit_rlhf.history.files import write_whole
+from lit_rlhf.history.reading import finite_values
 from lit_rlhf.history.responses import Selection, select_responses
 from lit_rlhf.history.run import Run
 from lit_rlhf.logs.account import account
 from lit_rlhf.report import words
 from lit_rlhf.report.charts import charts, colours
-from lit_rlhf.report.curves import notable
 from lit_rlhf.report.delivery import delivered, last_checkpoint
 from lit_rlhf.report.diagnosis import Diagnosis, diagnose
+from lit_rlhf.report.differences import differences
 from lit_rlhf.report.figures import figures
+from lit_rlhf.report.happenings import combined_shares, notable, was_undone
+from lit_rlhf.report.marks import Marks
 
 REPORT_FILE = "report.html"
-MOST_LISTED_EVENTS = 200
+MOST_LISTED_EVENTS = 200  # iterations that have some
 _PLOTLY = "<!-- plotly -->"  # its 5 MB go round the template, which would copy them several times
 
 
@@ -38,6 +41,7 @@ class Entry:
     run: Run
     diagnosis: Diagnosis
     responses: Selection | None
+    marks: Marks
 
     @property
     def facts(self) -> list[str]:
@@ -45,7 +49,8 @@ class Entry:
         method = {"rl": str(algorithm or "").upper(), "reward": "Reward model"}.get(
             self.run.task, self.run.task.upper()
         )
-        seconds = sum(metrics.get("time/iteration", 0.0) for _, metrics in self.run.history)
+        times = finite_values(self.run.history, "time/iteration")
+        seconds = sum(times) if len(times) >= 0.95 * self.run.last_step else 0  # a log may skip steps, or begin late
         return [
             *([f"{method} on {policy}".removeprefix(" on ")] if policy else []),
             words.ending(self.run),
@@ -56,11 +61,12 @@ class Entry:
 def write_report(runs: Sequence[Run], path: Path) -> list[Diagnosis]:
     named = _named(runs)
     entries = [
-        Entry(name, colour, run, diagnose(run), select_responses(run.path))
+        Entry(name, colour, run, diagnose(run), select_responses(run.path), Marks(run))
         for (name, run), colour in zip(named.items(), colours(named).values(), strict=True)
     ]
-    drawn = [asdict(chart) for chart in charts(named)]
-    page = template("page.html").render(entries=entries, charts=drawn, differences=_differences(runs))
+    rewards = dict.fromkeys(name for entry in entries if entry.responses for name in entry.responses.rewards)
+    drawn = charts(named, {entry.name: entry.marks for entry in entries}, rewards)
+    page = template("page.html").render(entries=entries, charts=drawn, differences=differences(runs))
     head, _, tail = page.partition(_PLOTLY)
     write_whole(path, head.encode(), b"<script>", _plotly_script(), b"</script>", tail.encode())
     return [entry.diagnosis for entry in entries]
@@ -73,23 +79,6 @@ def _named(runs: Sequence[Run]) -> dict[str, Run]:
     while len({path.parts[-depth:] for path in paths}) < len(paths):
         depth += 1
     return {str(Path(*path.parts[-depth:])): run for path, run in paths.items()}
-
-
-def _differences(runs: Sequence[Run]) -> dict[str, list[str]]:
-    """The options that the runs set differently. Of a callback that some lack, only its name."""
-    known = [run.options for run in runs if run.options]
-    names = [name for name in (known[0] if known else ()) if all(name in options for options in known)]
-    differing = [name for name in names if any(options[name] != known[0][name] for options in known)]
-    return {
-        name: [_shown(run.options.get(name)) for run in runs]
-        for name in differing
-        if name != "trainer.default_root_dir"
-    }
-
-
-def _shown(value: Any) -> str:
-    text = ", ".join(map(str, value)) if isinstance(value, list) else "" if value is None else str(value)
-    return text or "–"
 
 
 def _with_code(sentence: str) -> Markup:
@@ -114,16 +103,12 @@ def template(name: str) -> jinja2.Template:
         lstrip_blocks=True,
         finalize=lambda value: value if isinstance(value, Markup) else words.visible(value),
     )
-    environment.filters |= {"with_code": _with_code, "without_gaps": _without_gaps}
-    environment.filters |= {"number": words.number, "shortened": words.shortened, "quoted": shlex.quote}
-    environment.globals |= {"deeds": words.deeds, "listed": lambda events: notable(events, MOST_LISTED_EVENTS)}
-    environment.globals |= {
-        "figures": figures,
-        "delivered": delivered,
-        "last_checkpoint": last_checkpoint,
-        "account": account,
-    }
-    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    filters: list[Callable[..., Any]] = [words.number, words.shortened, words.duration, words.counted, shlex.quote]
+    environment.filters |= {each.__name__.lstrip("_"): each for each in (*filters, _with_code, _without_gaps)}
+    functions: list[Callable[..., Any]] = [figures, delivered, last_checkpoint, account, combined_shares, was_undone]
+    environment.globals |= {each.__name__: each for each in (*functions, words.deeds)}
+    environment.globals["listed"] = lambda events: notable(events, MOST_LISTED_EVENTS)
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "default": vars}
     return environment.get_template(name)
 
 

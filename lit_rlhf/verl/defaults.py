@@ -80,6 +80,7 @@ DEFAULTS: dict[str, Any] = {
     "rollout.name": str,
     "rollout.n": 1,
     "rollout.temperature": 1.0,
+    "rollout.multi_turn.max_assistant_turns": int,
     "rollout.top_p": 1.0,
     "rollout.top_k": -1,
     "rollout.val_kwargs.n": 1,

@@ -13,7 +13,8 @@ from lit_rlhf.verl.keys import Keys
 _FEATURES = {
     r"pipeline_model_parallel_size$": "there is no pipeline parallel; FSDP2 and tensor parallel shard the model",
     r"expert\w*_parallel_size$": "there is no expert parallel; FSDP2 shards the experts",
-    r"^rollout\.(multi_turn|agent)\.|tool_config_path": "write the turns as a data.rollout_function",
+    r"^rollout\.(multi_turn|agent)\.|tool_config_path": "give data.tools, or a data.rollout_function",
+    r"^async_training\.|max_off_policy_threshold$": "set data.max_staleness, with VLLMServerEngine",
     r"sandbox_fusion\.": "CodeReward runs code in a sandbox of its own",
     r"^data\.(image|video|audio)_key$": "prompts are text only",
     r"^data\.(custom_cls|sampler)\.": "write the prompts to a file, or pass a dataset from Python",

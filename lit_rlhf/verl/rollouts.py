@@ -28,6 +28,7 @@ def carry_sampling(draft: Draft) -> None:
     draft.copy("data.samples_per_prompt", "rollout.n")
     draft.copy("data.max_new_tokens", "data.max_response_length")
     draft.copy("data.temperature", "rollout.temperature", always=False)
+    draft.copy("data.max_turns", "rollout.multi_turn.max_assistant_turns", always=False)
     _carry_narrowing(draft, "data.", "rollout")
     draft.copy("data.val_samples_per_prompt", f"{val}.n", always=False)
     temperature = 0.0 if keys[f"{val}.do_sample"] is False else keys[f"{val}.temperature"]

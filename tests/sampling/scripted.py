@@ -85,7 +85,7 @@ def converse(turns, rows=({},), tools=None, environment=None, function=None, tok
     prompts = encoder.encode([Prompt("Go.", columns=row, origin=f"row {at}") for at, row in enumerate(rows)])
 
     def say(ids):
-        text = tokenizer.decode(ids).partition("Go.")[2]
+        text = tokenizer.decode(ids)
         for turn, script in zip(turns, scripts, strict=True):
             _, found, text = text.partition(turn)
             if not found:

@@ -26,7 +26,7 @@ STOPS = (
     *("<|observation|>", "<|user|>", "<|call|>", "<|return|>", "</assistant>", "<|eot|>", "<end_of_turn>"),
     *("<|content_model_end_sampling|>", "<|endoftext|>"),
 )
-EMPTY_REASONING = re.compile(r"\s*</?think>\s*|<\|channel>thought\n<channel\|>")
+EMPTY_REASONING = re.compile(r"</?think>\s*|<\|channel>thought\n<channel\|>")
 CALLS = [{"place": "north pier", "depth": 3}, {"place": "south pier", "depth": 12}]
 ANSWER = "It is cold."
 

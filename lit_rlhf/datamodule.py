@@ -14,7 +14,7 @@ from lit_rlhf.engines import Engine, Sampling, TorchEngine
 from lit_rlhf.engines.default import engine_for_gpus
 from lit_rlhf.engines.feeds import StreamingEngine
 from lit_rlhf.engines.sampler import Sampler
-from lit_rlhf.errors import UsageError, require_between, require_choice, require_positive
+from lit_rlhf.errors import UsageError, require_between, require_choice, require_positive, warn
 from lit_rlhf.events import Baseline
 from lit_rlhf.host import TEACHER, PolicyHost, Student
 from lit_rlhf.models.loading import context_length, load_causal_config, load_tokenizer, stop_token_ids
@@ -43,6 +43,10 @@ from lit_rlhf.tools.toolbox import Toolbox
 from lit_rlhf.truncation import Truncation
 
 ITERATIONS_WITHOUT_FILES = 100  # in an epoch
+_KEEPS_ENVIRONMENTS = (
+    "A reward takes `environments` or **kwargs, so every episode keeps its environment until its batch is scored. "
+    "For max_concurrent_episodes to limit the instances, score in the environment's get_reward."
+)
 _TAKES_TURNS = (
     "VLLMEngine takes turns with the trainer on its GPUs, so it cannot run ahead. For data.max_staleness, "
     "use VLLMServerEngine with `vllm serve` on other GPUs."
@@ -96,6 +100,8 @@ class RolloutDataModule(LightningDataModule):
             or such names by the value of a row's column `environment`. From Python, also the class itself.
         max_turns: The most turns that the policy takes in an episode. By default, as many as `max_new_tokens` allows.
         tool_timeout: Seconds for one call of a tool, or of an environment's `reset` or `get_reward`; null for no limit.
+        tool_threads: Whether blocking tools run side by side in threads, or one at a time in the trainer's, as in TRL.
+            By default in threads, unless a tool is seen to use signals, redirect output or share a SQLite connection.
         tool_call_format: How the policy writes a call, such as `hermes`. By default, as its chat template does.
         max_concurrent_episodes: The most episodes that run at one time on a rank. By default, all.
         max_staleness: The iterations by which sampling may run ahead of training. 0 is synchronous.
@@ -143,6 +149,7 @@ class RolloutDataModule(LightningDataModule):
         environment: Factories = None,
         max_turns: int | None = None,
         tool_timeout: float | None = 300.0,
+        tool_threads: bool | None = None,
         tool_call_format: str | None = None,
         max_concurrent_episodes: int | None = None,
         max_staleness: int = 0,
@@ -161,7 +168,7 @@ class RolloutDataModule(LightningDataModule):
         self._before_batch: tuple[int, dict[str, Any], dict[str, float]] | None = None
         self.train_files, self.val_files, self.test_files = map(as_sources, (train_files, val_files, test_files))
         self.rollout_function = None if rollout_function is None else load_rollout_function(rollout_function)
-        self.toolbox = Toolbox(tools, environment, tool_timeout)
+        self.toolbox = Toolbox(tools, environment, tool_timeout, tool_threads)
         limits = (max_turns, tool_call_format, max_concurrent_episodes)
         self.interaction = Interaction(self.rollout_function, self.toolbox, *limits)
         if self.toolbox.environments and not self.train_files:  # it sets its own tasks
@@ -231,10 +238,12 @@ class RolloutDataModule(LightningDataModule):
         self.val_batches = ValidationBatches(val, max(val_size, 1))
         if fitting:
             settings.check_training(self.train_batches, self.sampling)
-        self.longest_prompt = self.interaction.longest_prompt(prompts.longest, self.max_prompt_tokens, limit)
         batches_turns = self.interaction.has_turns and not isinstance(self.engine, StreamingEngine)
-        self.longest = room.for_engine(self.longest_prompt, batches_turns)
-        self.engine.check(host.policy_source, self.longest)
+        needed = room.for_engine(prompts.longest, batches_turns)
+        self.engine.check(host.policy_source, needed)
+        self.longest_prompt = self.interaction.longest_prompt(prompts.longest, self.max_prompt_tokens, limit)
+        wanted = room.for_engine(self.longest_prompt, batches_turns)
+        self.longest = max(needed, min(wanted, self.engine.most_tokens or wanted))
         self._prepared_for = (host, stage)
 
     def _plan_for(self, host: PolicyHost) -> None:
@@ -251,6 +260,8 @@ class RolloutDataModule(LightningDataModule):
 
         if self.toolbox.environments:
             self.toolbox.is_read_by_rewards = self.scoring.offer_environments()
+            if self.toolbox.is_read_by_rewards and self.interaction.most_episodes:
+                warn(_KEEPS_ENVIRONMENTS)
         added = [Unscored(TEACHER)] if is_distilled else self.toolbox.rewards
         self.mix, self.val_mix = self.scoring.mixes(added, plan.overlong_buffer, self.sampling.max_new_tokens)
         self.rounds.check(plan.samples_per_prompt, [reward.name for reward in self.mix.rewards])

@@ -6,6 +6,7 @@ import pkgutil
 import sys
 import zlib
 from collections.abc import Callable, Mapping
+from functools import cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -58,12 +59,18 @@ def _import(name: str) -> object:
 
 
 def _load_file(file: Path) -> ModuleType:
-    name = f"{file.stem}_{zlib.crc32(bytes(file.resolve())):x}"
+    return _run_file(file.resolve(), file.read_bytes())
+
+
+@cache
+def _run_file(file: Path, source: bytes) -> ModuleType:
+    """Once for each version of it, so that its tools and rewards share its state, as they would after an import."""
+    name = f"{file.stem}_{zlib.crc32(bytes(file)):x}"
     spec = importlib.util.spec_from_file_location(name, file)
     assert spec is not None and spec.loader is not None
     # As when it runs as a script, the file may import its neighbours.
-    if str(file.resolve().parent) not in sys.path:
-        sys.path.append(str(file.resolve().parent))
+    if str(file.parent) not in sys.path:
+        sys.path.append(str(file.parent))
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module

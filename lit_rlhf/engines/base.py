@@ -55,6 +55,7 @@ class Engine(ABC):
     overlap = False  # whether it asks for a max_staleness of at least 1
     takes_turns = False  # whether it shares the trainer's device by turns, and so can never run ahead
     runs_ahead = False  # whether it samples in a thread while the trainer's weights change; set before `start`
+    most_tokens: int | None = None  # in a sequence, where the user has fixed that; known after `check`
     holds_weights = True  # False while `rest` has dropped them
     trainer_memory = TrainerMemory()  # that it must leave free; set before `start`
     policy_adapter: Adapter | None = None  # for an engine that takes it unmerged; set before `start`

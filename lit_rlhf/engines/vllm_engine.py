@@ -84,6 +84,7 @@ class VLLMEngine(StreamingEngine):
 
     def check(self, source: ModelSource, longest: int) -> None:
         require_vllm("VLLMEngine")
+        self.most_tokens = self.llm.model_config.max_model_len if self.llm else self.options.get("max_model_len")
 
     def start(self, source: ModelSource, device: torch.device, longest: int) -> None:
         on_gpu = device.type != "cpu"

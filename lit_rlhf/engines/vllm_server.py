@@ -71,6 +71,7 @@ class VLLMServerEngine(StreamingEngine):
         if self.uses_nccl:
             require_vllm("weight_transfer: nccl")
         self._cancelled.clear()
+        self.most_tokens = None
         dtypes = {self._inspect(server, source, longest) for server in self.servers}
         if len(dtypes) > 1:
             raise UsageError(f"The vLLM servers differ in precision: {' and '.join(sorted(map(str, dtypes)))}.")
@@ -167,6 +168,7 @@ class VLLMServerEngine(StreamingEngine):
             raise UsageError(
                 f"{server.url} takes {room} tokens, and this run needs {longest}. Raise its --max-model-len."
             )
+        self.most_tokens = min(room, self.most_tokens or room)
         if served.name != base_of(source).name:
             _compare_models(server, served, source)
         return getattr(torch, str(dtype).removeprefix("torch."))

@@ -55,7 +55,8 @@ class Columns:
             if isinstance(value, str) and not value.isascii():
                 row[name] = composed(value, origin, name)
 
-        content = row.pop(prompt_name) if prompt_name in row else _inside(row, prompt_name)
+        take = row.pop if self.needs_prompt or prompt_name == "prompt" else row.get  # `reset` gets the whole row
+        content = take(prompt_name) if prompt_name in row else _inside(row, prompt_name)
         if not self.needs_prompt and ((content is _ABSENT and not self.prompt) or content in (None, "")):
             content = [{"role": "user", "content": ""}]
         if content is _ABSENT:

@@ -82,11 +82,11 @@ class ToolAgent(Agent):
 
     def __init__(self, rules: Rules, toolbox: Toolbox, speaker: Speaker) -> None:
         super().__init__(rules)
-        self.toolbox, self.speaker = toolbox, speaker
+        self.toolbox, self.speaker, self.errands = toolbox, speaker, toolbox.errands
 
     async def play(self, episode: Episode, held: ExitStack) -> Response:
         if not self.toolbox.environments:
-            await self._converse(episode, [], Worker())
+            await self._converse(episode, [], self.toolbox.worker())
             return episode.finished()
         with ExitStack() as own:
             instance = await self._reset(episode, held if self.toolbox.is_read_by_rewards else own)
@@ -106,7 +106,11 @@ class ToolAgent(Agent):
         if seen:
             assert not isinstance(prompt.content, str)
             *earlier, last = prompt.content
-            episode.set_prompt([*earlier, last | {"content": last["content"] + seen}], episode.tools)
+            # A column such as `question` is no prompt to TRL, so there `reset` puts it into what it returns.
+            is_repeated = last["content"] in seen and last["content"] in map(str, prompt.columns.values())
+            episode.set_prompt(
+                [*earlier, last | {"content": seen if is_repeated else last["content"] + seen}], episode.tools
+            )
         return instance
 
     async def _converse(self, episode: Episode, methods: list[Callable[..., Any]], worker: Worker) -> None:
@@ -121,6 +125,7 @@ class ToolAgent(Agent):
                     outcomes = [Outcome.of_error("", "malformed", f"The tool call is malformed: {said.problem}")]
                 else:
                     outcomes = await run_calls(said.calls, tools, worker, self.toolbox.timeout)
+                self.toolbox.review(outcomes)
                 results = [{"role": "tool", "name": each.name or "tool", "content": each.text} for each in outcomes]
                 self.speaker.answer(episode, results, [each.note for each in outcomes])
 

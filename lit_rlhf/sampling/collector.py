@@ -3,12 +3,11 @@
 import asyncio
 import math
 from collections.abc import Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from concurrent.futures import Future
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import count
-from typing import Any
 
 from lit_rlhf.engines import Request, Sampling
 from lit_rlhf.engines.feeds import ABORTED, BatchFeed, StreamingEngine, Ticket
@@ -55,7 +54,7 @@ class Collector:
 
     def __init__(self, sampler: Sampler, player: Player, longest: int, most_episodes: int | None = None) -> None:
         self.sampler, self.player, engine = sampler, player, sampler.engine
-        self._episodes, self._inbox = EpisodeLoop(), Inbox(most_episodes or math.inf)
+        self._episodes, self._inbox = EpisodeLoop(), Inbox(most_episodes or math.inf, player.errands)
         self._seats = asyncio.Semaphore(most_episodes) if most_episodes else None
         streams = player.has_turns or engine.runs_ahead  # or else all requests come at once
         feed = engine.feed() if streams and isinstance(engine, StreamingEngine) else BatchFeed(engine, longest)
@@ -114,8 +113,7 @@ class Collector:
 
     def _await(self, job: _Job) -> list[Response]:
         if self.sampler.engine.runs_ahead:
-            either: list[Future[Any]] = [job.responses, self._pump.failure]
-            wait(either, return_when=FIRST_COMPLETED)
+            self._inbox.wait(lambda: job.responses.done() or self._pump.failure.done())
             if self._pump.failure.done():
                 self._pump.failure.result()
         else:

@@ -78,7 +78,7 @@ class Episode:
         self._logprobs: list[float] = []
         self._from_policy: list[bool] = []
         self._versions: Counter[int] = Counter()
-        self._transcript: Messages = []
+        self.transcript: Messages = []
         self._history: Messages = []
         self._added: _Added | None = None
         self._truncated = self._is_generating = False
@@ -110,14 +110,15 @@ class Episode:
             raise UsageError("An episode's prompt can be set only before its first token.")
         row = self.prompt.content if self.prompt.row_content is None else self.prompt.row_content
         prompt = self._rules.encoder.with_tools(replace(self.prompt, content=content, row_content=row), tools)
-        if len(prompt.ids) >= self._rules.longest:
-            raise UsageError(
-                f"its prompt has grown to {len(prompt.ids)} tokens, and the run has room for {self._rules.longest} "
-                "with the response. Raise data.max_prompt_tokens."
-            )
-        self.prompt, self.tools = prompt, tools
-        if self.tokens_left < self._sampling.max_new_tokens:
+        ids, room = prompt.ids, self._rules.longest - self._sampling.max_new_tokens
+        if len(ids) >= self._rules.longest:
+            if self._rules.encoder.overlong == "refuse":
+                raise UsageError(f"its prompt has grown to {len(ids)} tokens. Raise data.max_prompt_tokens.")
+            warn("An episode's own prompt is too long, and its middle is cut out. Raise data.max_prompt_tokens.")
+            prompt = replace(prompt, ids=ids[: room // 2] + ids[room // 2 - room :])
+        elif len(ids) > room:
             warn("An episode's own prompt leaves its response less than max_new_tokens. Raise data.max_prompt_tokens.")
+        self.prompt, self.tools = prompt, tools
 
     async def generate(self, stop: str | Sequence[str] = (), max_new_tokens: int | None = None) -> Turn:
         """Let the policy go on, up to a stop token or a `stop` string. With no token or turn left, the episode ends."""
@@ -141,7 +142,7 @@ class Episode:
             self._versions[version] += tokens
         self.turns, self._truncated = self.turns + 1, done.finish_reason == "length"
         text = self.tokenizer.decode(list(without_stop_token(done.ids, sampling)), clean_up_tokenization_spaces=False)
-        self._transcript.append({"role": "assistant", "text": text, "tokens": len(done.ids)})
+        self.transcript.append({"role": "assistant", "text": text, "tokens": len(done.ids)})
         return Turn(text, done.ids, self._truncated)
 
     def add(self, output: str | Iterable[int]) -> None:
@@ -156,7 +157,7 @@ class Episode:
         if unknown := [token for token in ids if not 0 <= token < encoder.vocabulary]:
             raise UsageError(f"episode.add got the token id {unknown[0]}, which the model does not have.")
         ids = self._add(ids)
-        self._transcript.append({"role": "added", "text": self.tokenizer.decode(list(ids)), "tokens": len(ids)})
+        self.transcript.append({"role": "added", "text": self.tokenizer.decode(list(ids)), "tokens": len(ids)})
 
     def add_message(self, role: str, content: str, **fields: Any) -> None:
         """End the policy's message, add this one through the chat template, and open the policy's next."""
@@ -166,7 +167,7 @@ class Episode:
         """As `add_message`, for several at once. `notes` has, for each, what the report should show beside it."""
         self._require_idle()
         new = [{**message, "content": self._within_reason(message.get("content"))} for message in messages]
-        earlier = self._added or _Added([], [], len(self.ids), len(self._transcript), self._history)
+        earlier = self._added or _Added([], [], len(self.ids), len(self.transcript), self._history)
         noted = [dict(note) for note in notes] or [{} for _ in new]
         added = replace(earlier, messages=earlier.messages + new, notes=earlier.notes + noted)
         writer = TurnWriter(self._rules.encoder, self.prompt, self.tools, self._sampling.stop_ids)
@@ -174,14 +175,14 @@ class Episode:
 
         # Messages that were added just before are written again with these, with no empty answer between them.
         self.ids = self.ids[: added.tokens]
-        del self._logprobs[added.tokens :], self._from_policy[added.tokens :], self._transcript[added.entries :]
+        del self._logprobs[added.tokens :], self._from_policy[added.tokens :], self.transcript[added.entries :]
         has_closed = bool(self.ids) and self.ids[-1] in {*self._sampling.stop_ids, *between.closing[-1:]}
         ids = self._add((*(() if has_closed else between.closing), *between.rest))
         self._added, self._history = added, between.history
         for message, note in zip(added.messages, added.notes, strict=True):
             entry = {"role": message["role"], "text": str(message["content"])}
             entry |= {"name": message["name"]} if "name" in message else {}
-            self._transcript.append(entry | ({"tokens": len(ids)} if len(added.messages) == 1 else {}) | note)
+            self.transcript.append(entry | ({"tokens": len(ids)} if len(added.messages) == 1 else {}) | note)
 
     def finished(self) -> Response:
         prompt = replace(self.prompt, columns=self.columns)
@@ -189,7 +190,7 @@ class Episode:
             raise UsageError("it let the policy write nothing. It must await episode.generate() while tokens are left.")
         text = self.text
         tagged = self._rules.encoder.reasoning(prompt, without_stop_token(self.ids, self._sampling), text)
-        turns = tuple(self._from_policy), self.turns, tagged, self._transcript, self.messages
+        turns = tuple(self._from_policy), self.turns, tagged, self.transcript, self.messages
         sample = Sample(prompt, text, self.ids, self._truncated, *turns)
         return Response(sample, self._logprobs, tuple(self._versions.items()))
 

@@ -16,7 +16,7 @@ from lit_rlhf.tools.formats import FORMATS
 from lit_rlhf.tools.parsing import PROBE_TOOLS, CallParser
 from lit_rlhf.tools.toolbox import Toolbox
 
-OBSERVATION_TOKENS = 2048  # that an environment may add to a prompt, unless max_prompt_tokens says how many
+OBSERVATION_TOKENS = 2048  # that an episode may add to its prompt, unless max_prompt_tokens says how many
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Interaction:
         """An episode may write its own prompt, which no file shows. All in tokens."""
         if not (self.function or self.toolbox.environments):
             return read
-        longest = wanted or read + OBSERVATION_TOKENS * bool(self.toolbox.environments)
+        longest = wanted or read + OBSERVATION_TOKENS
         return min(longest, limit or longest)
 
     def player(self, encoder: PromptEncoder, stop_ids: Collection[int], longest: int) -> Player:

@@ -14,9 +14,11 @@ from lit_rlhf.prompts.tool_column import row_tools
 from lit_rlhf.rollout import Messages
 from lit_rlhf.sampling.episode import Episode, OutOfTokens
 from lit_rlhf.sampling.speaking import Speaker
+from lit_rlhf.tools.functions import Outcome
 from lit_rlhf.tools.parsing import Parsed
 
 Json = dict[str, Any]
+MOST_REPEATS = 2  # of one request, as many as the client's own retries
 
 
 class Chat:
@@ -24,14 +26,20 @@ class Chat:
 
     def __init__(self, episode: Episode, speaker: Speaker) -> None:
         self.episode, self.speaker = episode, speaker
-        self.is_spent = False  # whether a request was refused for lack of tokens or turns
+        self.is_spent = False  # whether a request was refused as the episode can go no further
         self._sent: Messages | None = None  # in the last request
         self._reply: asyncio.Task[Json] | None = None
-        self._replied_at = 0.0
+        self._replied_at, self._repeats = 0.0, 0
 
     async def complete(self, request: Any) -> Json:
         messages = _read_messages(request)
-        if messages != self._sent:  # or else the client is trying again, and gets the same reply
+        self._repeats = self._repeats + 1 if messages == self._sent else 0
+        if self._repeats > MOST_REPEATS:
+            self.is_spent = True
+            raise UsageError(
+                "An episode has one reply to each request. To get another, add a message that asks for it."
+            )
+        if not self._repeats:  # or else the client is trying again, and gets the same reply
             if self._reply is not None and not self._reply.done():
                 raise UsageError("An episode is one conversation. Await each chat completion before the next.")
             stop, limit = _read_options(request)
@@ -75,6 +83,10 @@ class Chat:
             self.is_spent = True
             raise UsageError("The episode has used up data.max_new_tokens or data.max_turns.") from None
         self._replied_at = time.perf_counter()
+        if said.problem:  # the agent gets it as plain text, as from any server
+            self.episode.transcript.append(
+                {"role": "tool", "text": said.problem, **Outcome("", "", error="malformed").note}
+            )
         reason = "length" if turn.truncated else "tool_calls" if said.calls else "stop"
         return {
             "id": f"chatcmpl-{uuid.uuid4().hex}",

@@ -8,6 +8,7 @@ from lit_rlhf.engines import Completion, Request, Sampling
 from lit_rlhf.prompts.encoding import PromptEncoder, decode_response
 from lit_rlhf.rollout import Prompt, Sample, Versions
 from lit_rlhf.sampling.settings import without_stop_token
+from lit_rlhf.tools.main_thread import Errands
 
 
 class Start(NamedTuple):
@@ -38,7 +39,7 @@ class Player:
     has_turns = False
 
     def __init__(self, encoder: PromptEncoder) -> None:
-        self.encoder = encoder
+        self.encoder, self.errands = encoder, Errands()
 
     async def __call__(self, start: Start, ask: Ask, held: ExitStack) -> Response:
         """`held` closes once the batch has been scored, or discarded."""

@@ -64,6 +64,7 @@ class Pump:
                 self.run_until(self._stopping.is_set)
         except BaseException as error:
             self.failure.set_exception(error)
+            self.inbox.wake()
 
     def _run_pooled(self, is_over: Callable[[], bool]) -> None:
         """All ranks go round together, however many turns their own episodes take."""

@@ -14,7 +14,7 @@ from lit_rlhf.tools.functions import Tool, as_text
 from lit_rlhf.tools.worker import Worker
 
 Factory = Callable[[], Any]
-Factories = str | Factory | Mapping[str, str | Factory] | None
+Factories = Mapping[str, str | Factory] | str | Factory | None  # in the order that a config can save
 RESET_TRIES = 3  # each with a new instance, as a sandbox or a server may fail once
 
 
@@ -46,12 +46,12 @@ class Instance:
 class Pool:
     """The instances of one environment."""
 
-    def __init__(self, factory: Factory) -> None:
-        self.factory = factory
+    def __init__(self, factory: Factory, new_worker: Callable[[], Worker]) -> None:
+        self.factory, self.new_worker = factory, new_worker
         self.idle: list[Instance] = []
 
     async def make(self) -> Instance:
-        worker = Worker()
+        worker = self.new_worker()
         try:
             environment = await worker(self.factory, None)
         except Exception as error:
@@ -83,12 +83,12 @@ class Pool:
 class Environments:
     """With several, each row names its own in the column `environment`."""
 
-    def __init__(self, given: Factories) -> None:
+    def __init__(self, given: Factories, new_worker: Callable[[], Worker]) -> None:
         if isinstance(given, str):
             given = load_member(given, lambda member: callable(member) or isinstance(member, Mapping), "class")
         self.are_named = isinstance(given, Mapping)
         named = given if isinstance(given, Mapping) else {} if given is None else {"": given}
-        self.pools = {name: Pool(_factory(factory)) for name, factory in named.items()}
+        self.pools = {name: Pool(_factory(factory), new_worker) for name, factory in named.items()}
 
     def __bool__(self) -> bool:
         return bool(self.pools)

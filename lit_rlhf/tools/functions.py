@@ -17,7 +17,7 @@ from lit_rlhf.tools.parsing import Call
 from lit_rlhf.tools.worker import TimeLimitError, Worker
 
 Tool = Callable[..., Any]
-Tools = str | Tool | Sequence[str | Tool] | None
+Tools = Sequence[str | Tool] | str | Tool | None  # in the order that a config can save
 
 
 class Outcome(NamedTuple):

@@ -65,10 +65,13 @@ class CallParser:
     def _parse(self, form: CallFormat | None, text: str, tools: Schemas | None, opens_reasoning: bool) -> Parsed:
         reasoning = ""
         for marks in self.encoder.reasoning.marks:  # a call that it only thought about is none
-            if marks.closing in text:
-                reasoning, _, text = text.partition(marks.closing)
-                reasoning, opens_reasoning = reasoning.replace(marks.opening, "").strip(), False
+            thought, closing, rest = text.partition(marks.closing)
+            is_opened = thought.lstrip().startswith(marks.opening)
+            if closing and (is_opened or opens_reasoning):
+                reasoning, text, opens_reasoning = thought.replace(marks.opening, "").strip(), rest, False
                 break
+            if is_opened and not marks.answer:  # gpt-oss goes from its reasoning to a call without that closing
+                return Parsed("", [], thought.replace(marks.opening, "").strip())
         calls, content, problem = [], text, ""
         try:
             if form is not None and tools:

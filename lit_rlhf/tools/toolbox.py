@@ -1,38 +1,56 @@
 """A run's tools and environments, and which of them each row may call."""
 
 import asyncio
-from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
-from lit_rlhf.errors import UsageError, require_positive, suggest
+from lit_rlhf.errors import UsageError, require_positive, suggest, warn
 from lit_rlhf.prompts.tool_column import Schemas, names_of, row_tools
-from lit_rlhf.tools.environments import EnvironmentReward, Environments, Factories, Instance
-from lit_rlhf.tools.functions import Tools, load_tools, schemas_of
+from lit_rlhf.tools.environments import EnvironmentReward, Environments, Factories, Instance, Pool
+from lit_rlhf.tools.functions import Outcome, Tools, load_tools, schemas_of
+from lit_rlhf.tools.main_thread import Errands, bond_of
+from lit_rlhf.tools.worker import Worker
+
+SUSPICIOUS_FAILURES = 16  # of a tool that has never worked
 
 
 class Toolbox:
-    def __init__(self, tools: Tools, environment: Factories, timeout: float | None) -> None:
+    """With `threads`, blocking calls of different episodes run at the same time. None leaves that to their code."""
+
+    def __init__(
+        self, tools: Tools, environment: Factories, timeout: float | None, threads: bool | None = None
+    ) -> None:
         require_positive(tool_timeout=timeout)
-        self.functions, self.environments, self.timeout = load_tools(tools), Environments(environment), timeout
-        self._schemas = {"": schemas_of(self.functions)}
+        self.functions, self.environments = load_tools(tools), Environments(environment, self.worker)
+        self.timeout, self.threads, self.errands = timeout, threads, Errands()
         self.rewards: list[EnvironmentReward] = []
         self.is_read_by_rewards = False  # an environment then stays with its episode until that is scored
+        self._schemas = {"": schemas_of(self.functions)}
+        self._failures: Counter[str] = Counter()
+        self._have_worked: set[str] = set()
 
     def __bool__(self) -> bool:
         return bool(self.functions or self.environments)
 
+    def worker(self) -> Worker:
+        return Worker(self.errands if self.threads is False else None)
+
     def inspect(self) -> None:
         """Make one of each environment, to see its tools and its reward. An episode gets it later."""
-        instances: dict[str, Instance] = {}
-        for name, pool in self.environments.pools.items():
-            if not pool.idle:
-                with ThreadPoolExecutor(1) as thread:  # since a notebook's own event loop runs in this one
-                    pool.idle.append(thread.submit(asyncio.run, pool.make()).result())
-            instances[name] = pool.idle[0]
+        instances = {name: self._first_of(pool) for name, pool in self.environments.pools.items()}
         self._schemas |= {name: schemas_of(self.functions + each.tools) for name, each in instances.items()}
         names = dict.fromkeys(each.reward_name for each in instances.values())
         self.rewards = [EnvironmentReward(name) for name in names if name]
+        for tool in self.functions + [tool for each in instances.values() for tool in each.tools]:
+            if self.threads is None and (bond := bond_of(tool)):
+                warn(
+                    f"The tool {tool.__name__} uses {bond}, so blocking tools run one at a time in the trainer's "
+                    "thread, with no tool_timeout. data.tool_threads overrides that."
+                )
+                self.threads = False
+                self.close()  # these were made in threads
 
     def schemas(self, columns: Mapping[str, Any], origin: str) -> Schemas | None:
         """What a row's prompt shows. One that lists its own tools may call only those."""
@@ -46,6 +64,29 @@ class Toolbox:
                 )
         return listed or offered or None
 
+    def review(self, outcomes: Sequence[Outcome]) -> None:
+        """A broken tool ends no run, so it could go unnoticed."""
+        for outcome in outcomes:
+            if outcome.error is None:
+                self._have_worked.add(outcome.name)
+            elif outcome.error in ("exception", "timeout") and outcome.name not in self._have_worked:
+                self._failures[outcome.name] += 1
+                if self._failures[outcome.name] == SUSPICIOUS_FAILURES:
+                    warn(
+                        f"The first {SUSPICIOUS_FAILURES} calls of the tool {outcome.name} all failed, the last with "
+                        f"{outcome.text:.200}. If it cannot work in a thread, set data.tool_threads to false."
+                    )
+
     def close(self) -> None:
+        self.errands.waiting.clear()
         for pool in self.environments.pools.values():
             pool.idle.clear()
+
+    def _first_of(self, pool: Pool) -> Instance:
+        if not pool.idle:
+            with ThreadPoolExecutor(1) as thread:  # since a notebook's own event loop runs in this one
+                made = thread.submit(asyncio.run, pool.make())
+                while wait([made], 0.01).not_done:
+                    self.errands.run()
+            pool.idle.append(made.result())
+        return pool.idle[0]

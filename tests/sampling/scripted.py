@@ -75,14 +75,14 @@ def converse(turns, rows=({},), tools=None, environment=None, function=None, tok
     """The policy writes `turns`, one after the other, in each row's episode. Gives the samples."""
     tokenizer = tokenizer or byte_tokenizer()
     scripts = [tuple(tokenizer.encode(turn, add_special_tokens=False)) for turn in turns]
-    toolbox = Toolbox(tools, environment, options.pop("timeout", 60))
+    toolbox = Toolbox(tools, environment, options.pop("timeout", 60), options.pop("threads", None))
     toolbox.inspect()
     encoder = PromptEncoder(tokenizer, chat=True, tools=toolbox.schemas)
     sampling = Sampling(options.pop("limit", 2000), frozenset(tokenizer.convert_tokens_to_ids(list(stops))))
-    iterations = options.pop("iterations", 1)
+    iterations, asked = options.pop("iterations", 1), options.pop("prompt", "Go.")
     interaction = Interaction(function, toolbox, **options)
     interaction.check(encoder, sampling.stop_ids)
-    prompts = encoder.encode([Prompt("Go.", columns=row, origin=f"row {at}") for at, row in enumerate(rows)])
+    prompts = encoder.encode([Prompt(asked, columns=row, origin=f"row {at}") for at, row in enumerate(rows)])
 
     def say(ids):
         text = tokenizer.decode(ids)

@@ -8,6 +8,7 @@ import pytest
 from transformers.utils import get_json_schema
 
 from lit_rlhf import UsageError
+from lit_rlhf.sampling import inbox
 from tests.sampling.scripted import END, converse
 from tests.sampling.test_tools import add, call
 
@@ -97,3 +98,23 @@ def test_what_cannot_be_one_sequence_is_refused_with_its_cause(work, cause):
 def test_an_agent_that_runs_out_of_room_ends_its_episode_and_not_the_run(options, truncated):
     (sample,) = through_client(agent, **options)
     assert (sample.turns, sample.truncated) == (1, truncated)
+
+
+def test_an_agent_that_asks_until_it_likes_the_reply_ends_its_episode_and_its_malformed_call_is_counted():
+    def insist(client):
+        while not ask(client, [GO]).tool_calls:
+            pass
+
+    (sample,) = through_client(insist, [f"<tool_call>add{END}"])
+    assert sample.turns == 1 and sample.transcript[-1]["error"] == "malformed"
+
+
+def test_a_blocking_client_on_the_event_loop_is_named(monkeypatch):
+    monkeypatch.setattr(inbox, "STALL_SECONDS", 0.1)
+
+    async def function(episode):
+        with client_of(await episode.address()) as client:
+            ask(client, [GO], timeout=1)
+
+    with pytest.warns(UserWarning, match="Use AsyncOpenAI"), pytest.raises(UsageError, match="APITimeoutError"):
+        converse(TURNS, function=function)

@@ -1,14 +1,18 @@
 """Tools and environments, written as for TRL."""
 
 import asyncio
+import io
 import json
 import sqlite3
 import sys
 import threading
+import time
+from contextlib import contextmanager, redirect_stdout
 
 import pytest
 
 from lit_rlhf import RolloutDataModule, UsageError
+from lit_rlhf.prompts.columns import Columns
 from lit_rlhf.rewards.base import conclusion
 from tests.sampling.scripted import END, converse
 
@@ -104,6 +108,8 @@ def test_a_huge_result_ends_the_episode_as_truncated_and_is_no_answer():
         (call("add", a=1, b=1) + END, {"max_turns": 3}, 2),
         (call("add", a=1, b=1) + " and more" + END, {"limit": 72}, 0),
         (f"<think>{call('add', a=1, b=1)}</think>Two.{END}", {}, 0),
+        (f"<think>{call('add', a=1, b=1)}{END}", {}, 0),
+        (call("add", a="</think>", b="") + END, {"max_turns": 2}, 1),
     ],
 )
 def test_no_call_runs_from_the_last_turn_a_cut_one_or_the_reasoning(turn, options, calls):
@@ -221,6 +227,70 @@ def test_a_reset_that_fails_is_tried_again_and_then_named(failures):
     else:
         with pytest.raises(UsageError, match=r"environment failed on row 0: ZeroDivisionError at .*test_tools.py"):
             converse(BOOKS, environment=Flaky)
+
+
+NOTES = sqlite3.connect(":memory:")
+
+
+@contextmanager
+def captured():
+    with redirect_stdout(io.StringIO()) as output:
+        yield output
+
+
+def echo() -> str:
+    """Prints, as a Python tool does."""
+    with captured() as output:
+        print("start", end="")
+        time.sleep(0.01)
+        print("end", end="")
+    return output.getvalue()
+
+
+def look() -> str:
+    """Reads a connection that the main thread opened."""
+    return NOTES.execute("select 'startend'").fetchone()[0]
+
+
+def where() -> str:
+    """Needs the main thread in a way that its code does not show."""
+    assert threading.current_thread() is threading.main_thread()
+    return "startend"
+
+
+@pytest.mark.parametrize(("tool", "bond"), [(echo, "redirect_stdout"), (look, "the SQLite connection NOTES")])
+def test_a_tool_that_cannot_share_the_process_runs_alone_in_the_main_thread(tool, bond):
+    with pytest.warns(UserWarning, match=f"uses {bond}, so blocking tools run one at a time"):
+        samples = converse([call(tool.__name__) + END, f"So.{END}"], [{}] * 4, tools=[tool], environment=Ledger)
+    assert [results(sample) for sample in samples] == [[(None, "startend")]] * 4
+
+
+def test_a_tool_that_always_fails_is_named_with_the_option_that_may_mend_it():
+    turns, rows = [call("where") + END, f"So.{END}"], [{}] * 16
+    with pytest.warns(UserWarning, match="calls of the tool where all failed.*tool_threads"):
+        converse(turns, rows, tools=[where])
+    assert results(converse(turns, tools=[where], threads=False)[0]) == [(None, "startend")]
+
+
+@pytest.mark.parametrize(("seen", "asked"), [("Q: {question}", "Q: Why?"), (" Think.", "Why? Think.")])
+def test_reset_gets_the_column_that_is_the_prompt_and_may_reword_it(seen, asked):
+    class Quiz:
+        def reset(self, question):
+            return seen.format(question=question)
+
+    (record,) = Columns(needs_prompt=False).read([[{"question": "Why?"}]])
+    (sample,) = converse([f"So.{END}"], [record.columns], environment=Quiz, prompt=record.content)
+    assert sample.prompt.content[-1]["content"] == asked
+
+
+def test_one_huge_observation_is_cut_and_ends_no_run():
+    class Wordy:
+        def reset(self):
+            return "x" * 20_000 + " Now answer."
+
+    with pytest.warns(UserWarning, match="its middle is cut out"):
+        (sample,) = converse([f"So.{END}"], environment=Wordy)
+    assert len(sample.prompt.ids) == 9999 - 2000 and sample.response == "So."
 
 
 ADD = {"type": "function", "function": {"name": "add", "parameters": {"properties": {"a": {}, "c": None}}}}

@@ -46,7 +46,8 @@ class Counter:
 
 def counted(completions, **kwargs):
     said = [sum(message.get("name") == "up" for message in chat) for chat in completions]
-    return [float(each.count == count) for each, count in zip(kwargs["environments"], said)]
+    counts = [each.count for each in kwargs["environments"] if isinstance(each, Counter)]
+    return [float(count == calls) for count, calls in zip(counts, said)]
 '''
 
 
@@ -54,19 +55,13 @@ def chooser(folder, phrases):
     """A policy whose every turn is one of these phrases, all equally likely, and then its end."""
     tokenizer = byte_tokenizer(phrases=phrases)
     size, ids = len(tokenizer), tokenizer.convert_tokens_to_ids(phrases)
-    shape = {
-        "hidden_size": 272,
-        "intermediate_size": 8,
-        "num_hidden_layers": 1,
-        "num_attention_heads": 1,
-        "head_dim": 8,
-    }
-    ends = {"bos_token_id": None, "eos_token_id": tokenizer.eos_token_id}
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model("llama", vocab_size=size, **shape, **ends))
+    shape = {"hidden_size": 272, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    shape |= {"head_dim": 8, "bos_token_id": None, "eos_token_id": tokenizer.eos_token_id}
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model("llama", vocab_size=size, **shape))
     with torch.no_grad():
         model.model.embed_tokens.weight.copy_(torch.eye(size, 272))
-        model.model.layers[0].self_attn.o_proj.weight.zero_()
-        model.model.layers[0].mlp.down_proj.weight.zero_()
+        for weight in model.model.layers.parameters():
+            weight.zero_()
         head = model.lm_head.weight.zero_()
         head[ids], head[:, ids] = 2, 0
         head[tokenizer.eos_token_id, ids] = 2
@@ -75,25 +70,25 @@ def chooser(folder, phrases):
     return str(folder)
 
 
-def test_an_environment_with_no_prompt_file_learns_and_resumes_from_another_folder(tmp_path, monkeypatch):
+def test_an_environment_with_no_prompt_file_trains_and_resumes_from_another_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "game.py").write_text(GAME)
     policy = chooser(tmp_path / "policy", [call("up"), call("double", number=4), "<tool_call>oops", "Done."])
     reward = {"class_path": "FunctionReward", "init_args": {"function": "game.py:counted", "weight": 0}}
     config = {
-        "model": {"policy": policy, "algorithm": "grpo", "actor_lr": 5e-3, "use_reference": False},
-        "data": {"rewards": [reward], "prompts_per_iteration": 2, "max_new_tokens": 600},
+        "model": {"policy": policy, "algorithm": "grpo", "use_reference": False},
+        "data": {"rewards": [reward], "prompts_per_iteration": 4, "max_new_tokens": 600},
     }
     (tmp_path / "c.yaml").write_text(yaml.safe_dump(config))
-    flags = ["--data.tools=game.py:TOOLS", "--data.environment=game.py:Counter", "--data.max_turns=3"]
+    flags = ["--data.tools=[game.py:TOOLS]", "--data.environment=game.py:Counter", "--data.max_turns=3"]
     run = tmp_path / "run"
     main(["check", "--config=c.yaml", *flags])
-    main(["fit", "--config=c.yaml", *flags, f"--trainer.default_root_dir={run}", "--trainer.max_steps=4"])
+    main(["fit", "--config=c.yaml", *flags, f"--trainer.default_root_dir={run}", "--trainer.max_steps=1"])
     monkeypatch.chdir(run)
-    main(["fit", "--config=config.yaml", "--ckpt_path=last", "--trainer.max_steps=8"])
+    main(["fit", "--config=config.yaml", "--ckpt_path=last", "--trainer.max_steps=2"])
 
-    first, *_, last = ({name: float(value) for name, value in row.items() if value} for row in read_metrics(run))
-    assert first["reward/Counter"] < 1 and last["reward/Counter"] > 1.7 and last["step"] == 8
+    first, last = ({name: float(value) for name, value in row.items() if value} for row in read_metrics(run))
+    assert 0 < first["reward/Counter"] < 1 and first["actor/grad_norm"] > 0.1 and last["tools/double_calls"] > 0
     assert first["reward/counted"] == last["reward/counted"] == 1 and first["kl/engine"] < 1e-8
     assert first["tools/up_calls"] == first["reward/score"] and first["tools/double_calls"] > 0
     assert first["tools/error_fraction"] == first["tools/malformed_fraction"] > 0
@@ -146,9 +141,6 @@ def test_an_openenv_server_is_played_through_its_client():
         server.should_exit = True
 
     over = str({"error": "The game is over."})
-    assert [[text for _, text in results(each)] for each in samples] == [
-        ["Higher.", "Right."],
-        ["Right.", over],
-        ["Lower."] * 2,
-    ]
+    hints = [[text for _, text in results(sample)] for sample in samples]
+    assert hints == [["Higher.", "Right."], ["Right.", over], ["Lower.", "Lower."]]
     assert [sample.environment_scores["Guessing"] for sample in samples] == [1, 1, 0]

@@ -7,7 +7,7 @@ from statistics import median, quantiles
 from typing import Any
 
 from lit_rlhf.conditions.base import MEMORY, Condition, Reading
-from lit_rlhf.conditions.metric_names import ENGINE_KL, ENTROPY, GRAD_NORM, KL, LENGTH, TRUNCATED
+from lit_rlhf.conditions.metric_names import ENGINE_KL, ENGINE_LIMIT, ENTROPY, GRAD_NORM, KL, LENGTH, TRUNCATED
 from lit_rlhf.conditions.score_trend import ScoreTrend
 from lit_rlhf.conditions.trends import MIN_HISTORY, NOISE_HISTORY
 from lit_rlhf.errors import require_between, require_positive
@@ -274,10 +274,11 @@ class NegativeKL(_Sign):
 
     @property
     def companions(self) -> tuple[str, ...]:
-        return (ENGINE_KL,)
+        return (ENGINE_KL, ENGINE_LIMIT)
 
     def remember(self, reading: Reading) -> bool:
-        return not reading.values.get(ENGINE_KL, math.inf) < self.limit / 10 and super().remember(reading)
+        allowed = max(self.limit / 10, reading.values.get(ENGINE_LIMIT, 0.0))  # the trainer corrects that much
+        return not reading.values.get(ENGINE_KL, math.inf) < allowed and super().remember(reading)
 
     def judge(self, level: float, low: float, high: float) -> str | None:
         if level >= -self.limit or max(self.values(self.smooth)) >= 0:

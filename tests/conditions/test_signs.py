@@ -71,6 +71,7 @@ CASES = {
     "the sampler is steadily off": (SamplerDrift, {"kl/engine": [0.06] * 80}, False),
     "the KL is negative": (NegativeKL, {"kl/ref": ramp(0, -0.4, 80)}, True),
     "top-p makes it so": (NegativeKL, {"kl/ref": ramp(0, -0.4, 80), "kl/engine": 1e-4}, False),
+    "a corrected gap makes it so": (NegativeKL, {"kl/ref": [-0.3] * 80, "kl/engine": 0.3, "kl/engine_limit": 1}, False),
     "the KL is noise around 0": (NegativeKL, {"kl/ref": [-0.2, -0.2, 0.2] * 20}, False),
 }
 

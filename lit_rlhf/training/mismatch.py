@@ -28,7 +28,7 @@ class MismatchAlarm:
         dtype = trainer_dtype if origin.dtype == torch.float32 else origin.dtype
         allowed = FP32_LIMIT if dtype == torch.float32 else HALF_PRECISION_LIMIT
         explained_by = str(dtype).removeprefix("torch.")
-        if lag := int(origin.is_stale):
+        if lag := origin.staleness:
             largest = sorted(list(self.step_kls)[-lag - 2 :])[-lag:]  # two more, as one reading may be low by chance
             allowed += staleness_allowance(largest, cut.top_p, cut.top_k)
             explained_by = f"a staleness of {lag}"

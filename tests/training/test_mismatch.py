@@ -29,7 +29,7 @@ def engine_kl(truncation, sampler, trainer):
 )
 def test_under_overlap_a_tiny_step_that_changes_the_kept_tokens_is_no_alarm(truncation, before, after):
     def check(kl, is_stale):
-        rollout = SimpleNamespace(origin=Origin(is_stale=is_stale), truncation=truncation)
+        rollout = SimpleNamespace(origin=Origin(is_stale=is_stale, staleness=int(is_stale)), truncation=truncation)
         return MismatchAlarm(None).check(kl, rollout, torch.float32)
 
     kl = engine_kl(truncation, before, after)
@@ -38,3 +38,11 @@ def test_under_overlap_a_tiny_step_that_changes_the_kept_tokens_is_no_alarm(trun
         assert not check(kl, is_stale=False)
     with pytest.warns(UserWarning, match="a staleness of 1 allows"):
         assert not check(engine_kl(truncation, before, [0.2, 0.7, 0.1]), is_stale=True)
+
+
+@pytest.mark.parametrize(("lag", "limit"), [(1, 0.02), (4, 0.02 * 16), (6, 0.02 * 16), (7, 0.02 * 14**2)])
+def test_the_limit_follows_the_steps_that_the_sampler_lags_by(lag, limit):
+    alarm, rollout = MismatchAlarm(None), SimpleNamespace(origin=Origin("E", is_stale=True, staleness=lag))
+    rollout.truncation = Truncation()
+    alarm.step_kls.extend([0.1, *[0.0] * 4, *[0.001] * 4])
+    assert alarm.allowance(rollout, torch.float32)[0] == pytest.approx(1e-4 + limit)

@@ -67,6 +67,7 @@ class RolloutDataModule(LightningDataModule):
         temperature: Divides the logits, in the sampler and the trainer alike.
         top_p: Sample only from the likeliest tokens that make up this much probability.
         top_k: Sample only from this many of the likeliest tokens.
+        keep_sampling_mask: Take the tokens that top_p and top_k kept from the engine. Else the trainer finds its own.
         stop_strings: Text that ends a response, and stays in it.
         engine: What samples the responses. By default `VLLMEngine` on a GPU with vLLM, else `TorchEngine`.
         rollout_function: An `async def f(episode)` that builds a response in turns, as with tools:
@@ -120,6 +121,7 @@ class RolloutDataModule(LightningDataModule):
         temperature: float = 1.0,
         top_p: float = 1.0,
         top_k: int | None = None,
+        keep_sampling_mask: bool = True,
         stop_strings: Sequence[str] = (),
         engine: Engine | None = None,
         rollout_function: str | Callable[..., Any] | None = None,
@@ -179,7 +181,7 @@ class RolloutDataModule(LightningDataModule):
         self.max_prompt_tokens, self.overlong_prompts, self.shuffle = max_prompt_tokens, overlong_prompts, shuffle
         self.prompts_per_iteration, self.samples_per_prompt = prompts_per_iteration, samples_per_prompt
 
-        stops = settings.stop_strings(stop_strings)
+        stops, self.keep_sampling_mask = settings.stop_strings(stop_strings), keep_sampling_mask
         self.sampling = Sampling(max_new_tokens, frozenset(), stops, temperature, Truncation(top_p, top_k))
         self.val_sampling = settings.for_validation(
             self.sampling, val_samples_per_prompt, val_temperature, Truncation(val_top_p, val_top_k), val_max_new_tokens
@@ -214,6 +216,9 @@ class RolloutDataModule(LightningDataModule):
         self.tokenizer = load_tokenizer(host.policy_source)
         stop_ids = stop_token_ids(host.policy_source, self.tokenizer)
         self.sampling, self.val_sampling = (replace(s, stop_ids=stop_ids) for s in (self.sampling, self.val_sampling))
+        if self.keep_sampling_mask:
+            width = self.sampling.truncation.list_width(config.get_text_config().vocab_size)
+            self.sampling = replace(self.sampling, list_width=width)
         responses = [self.sampling] * fitting + [self.val_sampling] * bool(held_out)
         contexts = [context_length(config), context_length(load_causal_config(teacher)) if teacher else None]
         room = settings.Room(min(filter(None, contexts), default=None), max(each.max_new_tokens for each in responses))
@@ -237,7 +242,7 @@ class RolloutDataModule(LightningDataModule):
         val_size = self.prompts_per_iteration * self.plan.samples_per_prompt // self.val_samples_per_prompt
         self.val_batches = ValidationBatches(val, max(val_size, 1))
         if fitting:
-            settings.check_training(self.train_batches, self.sampling)
+            settings.check_training(self.train_batches, self.sampling, getattr(host, "use_reference", True))
         batches_turns = self.interaction.has_turns and not isinstance(self.engine, StreamingEngine)
         needed = room.for_engine(prompts.longest, batches_turns)
         self.engine.check(host.policy_source, needed)

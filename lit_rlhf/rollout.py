@@ -156,6 +156,7 @@ class Rollout:
         scores: Sequence[Scores],
         samples_per_prompt: int,
         outlines: Sequence[tuple[Prompt, Outline]] | None = None,
+        kept: Tensor | None = None,
         **fields: Any,
     ) -> Self:
         """Every rank passes all `scores` and `outlines`, and its own responses; or, without `outlines`, all."""
@@ -169,6 +170,7 @@ class Rollout:
             [outline.holder for _, outline in outlines],
             _end_to_end([sample.response_ids for sample in samples], torch.long),
             _end_to_end([sample.own_tokens for sample in samples], torch.bool),
+            kept=kept,
         )
         shown = {at * len(batch) // EXAMPLES for at in range(EXAMPLES)}
         examples = ranks.join(lambda: [pair for pair in zip(batch.own_rows, samples, strict=True) if pair[0] in shown])

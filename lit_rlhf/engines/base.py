@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal, Self
 
 import torch
+from torch import Tensor
 
 from lit_rlhf.engines.trainer_memory import TrainerMemory
 from lit_rlhf.host import Adapter, ModelSource, Weights
@@ -22,6 +23,7 @@ class Sampling:
     stop_strings: tuple[str, ...] = ()
     temperature: float = 1.0  # 0 is greedy
     truncation: Truncation = field(default_factory=Truncation)
+    list_width: int = 0  # of `Completion.kept`; 0 if that is not wanted
 
 
 @dataclass(frozen=True)
@@ -37,13 +39,18 @@ class Completion:
     ids: TokenIds  # up to and with the stop token, or the token that completes a stop string
     logprobs: tuple[float, ...]  # under the distribution drawn from: tempered, truncated and renormalised
     finish_reason: FinishReason
+    kept: Tensor | None = field(default=None, compare=False)  # [tokens, list_width] from `list_kept`; optional
 
     def cut(self, length: int, finish_reason: FinishReason) -> Self:
-        return replace(self, ids=self.ids[:length], logprobs=self.logprobs[:length], finish_reason=finish_reason)
+        ids, logprobs, kept = self.ids[:length], self.logprobs[:length], self.kept
+        kept = None if kept is None else kept[:length].clone()  # a view would hold a whole batch of full length
+        return replace(self, ids=ids, logprobs=logprobs, finish_reason=finish_reason, kept=kept)
 
     def followed_by(self, rest: "Completion") -> Self:
         ids, logprobs = self.ids + rest.ids, self.logprobs + rest.logprobs
-        return replace(self, ids=ids, logprobs=logprobs, finish_reason=rest.finish_reason)
+        lists = [part.kept for part in (self, rest) if part.kept is not None]  # a part with no tokens may have none
+        kept = torch.cat(lists) if lists else None
+        return replace(self, ids=ids, logprobs=logprobs, finish_reason=rest.finish_reason, kept=kept)
 
 
 class Engine(ABC):

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from lit_rlhf.engines.base import Completion, Request, Sampling
+from lit_rlhf.truncation import list_kept
 
 
 class Draws:
@@ -21,6 +22,8 @@ class Draws:
         self.quantiles = (1 - uniform).to(device)
         self.ids = torch.zeros_like(self.quantiles, dtype=torch.long)
         self.logprobs = torch.zeros_like(self.quantiles)
+        self.list_width = sampling.list_width if sampling.temperature else 0
+        self.kept = torch.zeros((*self.ids.shape, self.list_width), dtype=torch.int32, device=device)
         self.stop_ids = torch.tensor(sorted(sampling.stop_ids), dtype=torch.long, device=device)
         self.stopped_at = torch.zeros(len(requests), dtype=torch.long, device=device)  # a length, or 0
         self.step = 0
@@ -31,8 +34,12 @@ class Draws:
         if self.sampling.temperature == 0:
             tokens, kept_mass = logprobs.argmax(-1, keepdim=True), logprobs.new_ones(1, 1)
         else:
-            cumulative = self.sampling.truncation(logprobs.exp()).cumsum(-1)
+            probs = self.sampling.truncation(logprobs.exp())
+            cumulative = probs.cumsum(-1)
             kept_mass = cumulative[:, -1:]
+            if self.list_width:
+                likeliest, ids = probs.topk(self.list_width)
+                self.kept[rows, self.step] = list_kept(ids, likeliest / kept_mass)
             tokens = torch.searchsorted(cumulative, self.quantiles[rows, self.step, None] * kept_mass)
             tokens.clamp_(max=logits.shape[-1] - 1)  # for NaN logits, which the log-probs then show
         self.ids[rows, self.step] = tokens[:, 0]
@@ -44,11 +51,10 @@ class Draws:
         return tokens[:, 0]
 
     def completions(self) -> list[Completion]:
-        rows = zip(self.ids.tolist(), self.logprobs.tolist(), self.stopped_at.tolist(), strict=True)
-        return [
-            Completion(tuple(ids[: end or None]), tuple(logprobs[: end or None]), "stop" if end else "length")
-            for ids, logprobs, end in rows
-        ]
+        lists = self.kept.cpu() if self.list_width else [None] * len(self.ids)
+        rows = zip(self.ids.tolist(), self.logprobs.tolist(), lists, self.stopped_at.tolist(), strict=True)
+        whole = ((Completion(tuple(ids), tuple(logprobs), "length", kept), end) for ids, logprobs, kept, end in rows)
+        return [completion.cut(end, "stop") if end else completion for completion, end in whole]
 
     def _at_stop_string(self, rows: Tensor) -> Tensor | bool:
         if not (stops := self.sampling.stop_strings):

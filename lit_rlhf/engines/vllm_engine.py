@@ -126,7 +126,7 @@ class VLLMEngine(StreamingEngine):
         prompts = [{"prompt_token_ids": list(request.prompt)} for request in requests]
         options = [sampling_params(request, sampling) for request in requests]
         results = self.llm.generate(prompts, options, use_tqdm=False, lora_request=self._lora()) if prompts else []
-        return [read_output(result) for result in results]
+        return [read_output(result, sampling) for result in results]
 
     def feed(self) -> Feed:
         return StepFeed(self.llm.llm_engine, self._lora)

@@ -41,7 +41,8 @@ class StepFeed(Feed):
             self.engine.add_request(name, prompt, options, lora_request=self.lora_request())
         for _ in range(STEPS):
             for result in self.engine.step() if self._open else ():
-                self._open.pop(result.request_id).completion.set_result(read_output(result))
+                ticket = self._open.pop(result.request_id)
+                ticket.completion.set_result(read_output(result, ticket.sampling))
         self.has_work = bool(self._open)
 
     def abort(self) -> None:

@@ -3,12 +3,17 @@
 import gc
 import math
 import traceback
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from lit_rlhf.engines.base import Completion, Request, Sampling
 from lit_rlhf.errors import EngineError, UsageError
+from lit_rlhf.truncation import list_kept
 
 # For NCCL's buffers and the kernels that load after vLLM has started: a share of the GPU, and at least these bytes.
 _HEADROOM, _LEAST_HEADROOM_BYTES = 0.08, 2 * 2**30
@@ -77,8 +82,22 @@ def sampling_options(request: Request, sampling: Sampling) -> dict[str, Any]:
         "stop_token_ids": sorted(sampling.stop_ids),
         "stop": list(sampling.stop_strings),
         "skip_special_tokens": False,
-        "logprobs": 0,
+        # vLLM's own return_sampling_mask needs a GPU, and refuses greedy requests and top-p without top-k.
+        "logprobs": list_width(sampling),
     }
+
+
+def list_width(sampling: Sampling) -> int:
+    return sampling.list_width if sampling.temperature else 0
+
+
+def read_kept(likeliest: Sequence[Mapping[int, float]], width: int) -> Tensor | None:
+    """From each token's top log-probs. Those that top-k and top-p left out have no probability there."""
+    if not (width and likeliest):
+        return None
+    ranked = [sorted(step.items(), key=lambda entry: -entry[1])[:width] for step in likeliest]
+    ids, logprobs = torch.tensor(ranked, dtype=torch.float64).unbind(-1)
+    return list_kept(ids, logprobs.exp())
 
 
 def sampling_params(request: Request, sampling: Sampling) -> Any:
@@ -89,11 +108,13 @@ def sampling_params(request: Request, sampling: Sampling) -> Any:
     return SamplingParams(**options, detokenize=bool(sampling.stop_strings), output_kind=RequestOutputKind.FINAL_ONLY)
 
 
-def read_output(result: Any) -> Completion:
+def read_output(result: Any, sampling: Sampling) -> Completion:
     """From vLLM in this process."""
     output = result.outputs[0]
     logprobs = [step[token].logprob for token, step in zip(output.token_ids, output.logprobs, strict=True)]
-    return to_completion(output.token_ids, logprobs, output.finish_reason)
+    width = list_width(sampling)
+    likeliest = [{token: each.logprob for token, each in step.items()} for step in output.logprobs] if width else []
+    return replace(to_completion(output.token_ids, logprobs, output.finish_reason), kept=read_kept(likeliest, width))
 
 
 def to_completion(

@@ -3,6 +3,7 @@
 import threading
 import uuid
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from lit_rlhf.engines.server_client import SERVE_COMMAND, ServerClient
 from lit_rlhf.engines.server_lora import ServedAdapter, server_obstacle
 from lit_rlhf.engines.threads import concurrently
 from lit_rlhf.engines.vllm_feeds import ServerFeed
-from lit_rlhf.engines.vllm_options import require_vllm, sampling_options, to_completion
+from lit_rlhf.engines.vllm_options import list_width, read_kept, require_vllm, sampling_options, to_completion
 from lit_rlhf.engines.weight_transfer import FolderTransfer, NCCLTransfer
 from lit_rlhf.errors import EngineError, UsageError, require_between, require_choice, require_positive, warn
 from lit_rlhf.host import Adapter, ModelSource, Weights
@@ -117,12 +118,16 @@ class VLLMServerEngine(StreamingEngine):
         """A request with a name may be aborted."""
         body = {"prompt": list(request.prompt), "return_token_ids": True, **sampling_options(request, sampling)}
         body |= {key: value for key, value in {"model": self._served.name, "request_id": name}.items() if value}
-        reply = server.post_and_wait("/v1/completions", body)
+        width = list_width(sampling)
+        reply = server.post_and_wait("/v1/completions", body | ({"return_tokens_as_token_ids": True} if width else {}))
         try:
             choice = reply["choices"][0]
             ids, logprobs = choice["token_ids"], choice["logprobs"]["token_logprobs"]
-            return to_completion(ids, logprobs, choice["finish_reason"], may_abort=bool(name))
-        except (LookupError, TypeError) as error:
+            steps = choice["logprobs"]["top_logprobs"] if width else []
+            likeliest = [{int(key.removeprefix("token_id:")): value for key, value in step.items()} for step in steps]
+            done = to_completion(ids, logprobs, choice["finish_reason"], may_abort=bool(name))
+            return replace(done, kept=read_kept(likeliest, width))
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
             problem = "gave an answer without token ids and log-probs"
             raise EngineError(f"The vLLM server {server.url} {problem}.") from error
 

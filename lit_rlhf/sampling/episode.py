@@ -8,6 +8,8 @@ from dataclasses import dataclass, replace
 from random import Random
 from typing import Any
 
+from torch import Tensor
+
 from lit_rlhf.engines import Request
 from lit_rlhf.errors import UsageError, require_positive, warn
 from lit_rlhf.prompts.batches import derive_seed
@@ -77,6 +79,7 @@ class Episode:
         self._seed, self._sampling, self._rules, self._ask = start.seed, start.sampling, rules, ask
         self._logprobs: list[float] = []
         self._from_policy: list[bool] = []
+        self._kept: list[tuple[int, Tensor | None]] = []
         self._versions: Counter[int] = Counter()
         self.transcript: Messages = []
         self._history: Messages = []
@@ -137,6 +140,7 @@ class Episode:
             done, versions = await self._ask(Request(self.prompt.ids + self.ids, seed), sampling)
         finally:
             self._is_generating = False
+        self._kept.append((len(self.ids), done.kept))
         self._extend(done.ids, done.logprobs)
         for version, tokens in versions:
             self._versions[version] += tokens
@@ -192,7 +196,7 @@ class Episode:
         tagged = self._rules.encoder.reasoning(prompt, without_stop_token(self.ids, self._sampling), text)
         turns = tuple(self._from_policy), self.turns, tagged, self.transcript, self.messages
         sample = Sample(prompt, text, self.ids, self._truncated, *turns)
-        return Response(sample, self._logprobs, tuple(self._versions.items()))
+        return Response(sample, self._logprobs, tuple(self._versions.items()), kept=self._kept)
 
     def _within_reason(self, output: Any) -> Any:
         if not isinstance(output, str):

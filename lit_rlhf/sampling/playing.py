@@ -4,6 +4,8 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 from lit_rlhf.engines import Completion, Request, Sampling
 from lit_rlhf.prompts.encoding import PromptEncoder, decode_response
 from lit_rlhf.rollout import Prompt, Sample, Versions
@@ -30,6 +32,7 @@ class Response(NamedTuple):
     logprobs: Sequence[float]  # each token's in the engine; 0 for one that was added
     versions: Versions = ()
     environment: Any = None
+    kept: Sequence[tuple[int, Tensor | None]] = ()  # for each turn, where it starts and its `Completion.kept`
 
 
 Ask = Callable[[Request, Sampling], Awaitable[Answer]]
@@ -48,4 +51,4 @@ class Player:
         text = decode_response(self.encoder.tokenizer, start.prompt, said)
         tagged = self.encoder.reasoning(start.prompt, said, text)
         sample = Sample(start.prompt, text, done.ids, done.finish_reason == "length", with_think_tags=tagged)
-        return Response(sample, done.logprobs, versions)
+        return Response(sample, done.logprobs, versions, kept=[(0, done.kept)])

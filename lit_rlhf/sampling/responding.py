@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from lit_rlhf.engines import Sampling
 from lit_rlhf.parallel import ranks
@@ -14,6 +15,7 @@ from lit_rlhf.rewards.mix import RewardMix
 from lit_rlhf.rollout import Origin, Outline, Prompt, Rollout, Sample, Scores
 from lit_rlhf.sampling.collector import Ahead, Collector, Order
 from lit_rlhf.sampling.playing import Response, Start
+from lit_rlhf.truncation import NO_TOKEN, unlisted
 
 
 @dataclass(frozen=True)
@@ -89,6 +91,7 @@ def collate(groups: Sequence[Group], recipe: Recipe, **extras: Any) -> Rollout:
         [score for group in groups for score in group.scores],
         size,
         [outline for group in groups for outline in group.outlines],
+        kept=_kept(responses, sampling.list_width) if sampling.list_width else None,
         greedy_scores=torch.tensor(greedy, dtype=torch.float64) if recipe.greedy_baseline else None,
         part_weights=recipe.mix.weights,
         max_new_tokens=sampling.max_new_tokens,
@@ -97,6 +100,19 @@ def collate(groups: Sequence[Group], recipe: Recipe, **extras: Any) -> Rollout:
         origin=max((group.origin for group in groups), key=lambda origin: origin.staleness),
         **extras,
     )
+
+
+def _kept(responses: Sequence[Response], width: int) -> Tensor:
+    """[N, width]"""
+    lengths = [len(response.logprobs) for response in responses]
+    column = unlisted(sum(lengths), width)
+    for response, rows in zip(responses, column.split(lengths), strict=True):
+        ids, is_drawn = torch.tensor(response.sample.response_ids), torch.tensor(response.sample.own_tokens)
+        rows[:, 0] = ids.masked_fill(is_drawn, NO_TOKEN)  # a tool's token is a set of one, which costs no ranking
+        for start, kept in response.kept:
+            if kept is not None:
+                rows[start : start + len(kept)] = kept
+    return column
 
 
 def _to_score(responses: Sequence[Response]) -> list[Sample]:

@@ -74,15 +74,12 @@ def progress(trainer: Any, epoch_length: int) -> tuple[int, int, float]:
     return trainer.global_step, min(limits, default=0), trainer.global_step / max(epoch_length, 1)
 
 
-def check_training(batches: TrainingBatches, sampling: Sampling) -> None:
+def check_training(batches: TrainingBatches, sampling: Sampling, has_reference: bool) -> None:
     if not batches:
         raise UsageError(
             f"prompts_per_iteration is {batches.size}, but the training files hold only "
             f"{len(batches.prompts)} prompts. Lower it; samples_per_prompt gives more responses."
         )
-    if sampling.truncation:
+    if sampling.truncation and has_reference:
         option = "top_p" if sampling.truncation.top_k is None else "top_k"
-        warn(
-            f"With {option}, responses come from a narrower distribution than the policy that is trained, "
-            "so the gradient and kl/ref are biased, and kl/ref can be negative."
-        )
+        warn(f"With {option}, the KL to the reference is measured on the kept tokens alone, so kl/ref can be negative.")

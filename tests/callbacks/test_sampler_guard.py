@@ -92,3 +92,15 @@ def test_a_steady_gap_no_longer_ends_the_run_and_a_resume_keeps_that(fit):
 def test_a_gap_that_goes_on_growing_still_ends_it(fit):
     with pytest.raises(UsageError, match=r"where the tight correction allows 0\.11.*missed a weight update"):
         fit(model=GRPO, data={"engine": Skewed(0, 0.2, 0.2, 0.6)}, callbacks=[SamplerGuard()], max_steps=9)
+
+
+def test_it_lowers_a_live_runs_staleness_and_a_resume_keeps_that(fit):
+    def train(**options):
+        data = {"max_staleness": 2, "rewards": [variety], "prompts_per_iteration": 2}
+        return fit(model=GRPO, data=data, callbacks=[SamplerGuard(1, lower_above=1e-9)], **options)
+
+    run = train(max_steps=12)
+    lags = run.column("sampling/max_staleness")
+    assert run.data.max_staleness == 0 and max(lags) > 0 and lags[-1] == 0
+    with pytest.warns(UserWarning, match="keeps max_staleness at 0"):
+        assert train(folder=run.folder, ckpt_path="last", max_steps=13).data.max_staleness == 0

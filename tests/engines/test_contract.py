@@ -1,6 +1,7 @@
 """What every engine must do."""
 
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from lit_rlhf.engines import Request, Sampling, TorchEngine, VLLMEngine, VLLMServerEngine
 from lit_rlhf.host import ModelSource
 from lit_rlhf.models.weights import ModelWeights
-from lit_rlhf.truncation import Truncation
+from lit_rlhf.truncation import NO_TOKEN, Truncation
 from tests.engines.server import KEY_VARIABLE
 from tests.tiny import EOS
 
@@ -72,6 +73,18 @@ def assert_logprobs_match(engine, model, **options):
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
 def test_logprobs_are_those_of_the_distribution_drawn_from(engine, model, options):
     assert_logprobs_match(engine, model, **options)
+
+
+def test_it_lists_the_tokens_that_it_drew_from_where_they_fit(engine, model):
+    options, fitting = {"temperature": 0.7, "top_p": 0.6}, set()
+    completions = engine.generate(REQUESTS, replace(sampling(5, **options), list_width=5))
+
+    for request, done in zip(REQUESTS, completions, strict=True):
+        for logits, listed in zip(logits_of(model, request.prompt, done.ids), done.kept.tolist(), strict=True):
+            kept = set(distribution(logits, **options).nonzero()[:, 0].tolist())
+            assert set(listed) - {NO_TOKEN} == (kept if len(kept) <= 5 else set())
+            fitting.add(len(kept) <= 5)
+    assert fitting == {True, False}
 
 
 def test_tokens_follow_that_distribution(engine, model):

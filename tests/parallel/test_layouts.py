@@ -36,6 +36,7 @@ CASES = {
     "tensor, gathered outputs": ("phi3", TENSOR | {"shard_size": 1}, EXACT, WARM),
     "tensor, experts": ("qwen3_moe", TENSOR, EXACT, WARM),
     "sequence": ("gpt2", SEQUENCE, PPO, WARM),
+    "sequence, top-p": ("gpt2", SEQUENCE, {"algorithm": "grpo", "use_reference": False}, WARM | {"top_p": 0.6}),
     "sequence alone, one response": ("llama", {"sequence_parallel_size": 4}, PPO, ONE),
     "sequence, past the window": ("mistral", SEQUENCE, EXACT, WARM),
     "sequence, heads that do not divide": ("llama, odd heads", {"sequence_parallel_size": 4}, PPO, WARM),

@@ -41,6 +41,11 @@ class Event:
     def sentence(self) -> str:
         return f"{self.callback}: {self.reason}."
 
+    @property
+    def is_alarm(self) -> bool:
+        """Whether the run cannot go on from its present weights."""
+        return self.action in ("stop", "rollback")
+
     def to_json(self) -> str:
         return json.dumps({key: value for key, value in asdict(self).items() if value is not None}, ensure_ascii=False)
 

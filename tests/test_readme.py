@@ -1,5 +1,6 @@
 """The README's commands run, and the manual's links and options exist."""
 
+import gzip
 import os
 import re
 import shlex
@@ -117,6 +118,8 @@ class Reader:
                 shown.append("prompt,answer\na b,1\nc d,2\n")
             assert shown, f"The page has no ```{language} block for {word}."
             path.write_text(next((body for body in shown if file in body), shown[0]))
+        if path.suffix == ".log":
+            path.write_bytes(gzip.decompress((ROOT / "tests/data/trl/ruined.log.gz").read_bytes()))
         return word
 
     def _recipe(self, target):

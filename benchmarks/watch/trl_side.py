@@ -30,7 +30,7 @@ def train(model: str, output: str, rate: float, steps: int, seed: int, pause: fl
         use_cpu=True,
         bf16=False,
         logging_steps=1,
-        save_steps=5,
+        save_steps=1,  # the state file is written only with a checkpoint
         save_only_model=True,
         report_to="tensorboard",
     )

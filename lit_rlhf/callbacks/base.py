@@ -11,7 +11,7 @@ from lit_rlhf.callbacks.seams.journal import record
 from lit_rlhf.callbacks.seams.watch import Watch, run_progress
 from lit_rlhf.causes.lab import lab_of
 from lit_rlhf.conditions import Reading, When, parse_conditions
-from lit_rlhf.conditions.base import Window
+from lit_rlhf.conditions.base import BEFORE_TRAINING, Window
 from lit_rlhf.errors import UsageError, require_choice, warn
 from lit_rlhf.events import Action, Baseline, Cause, Event
 from lit_rlhf.tasks import TASKS, task_of
@@ -22,7 +22,6 @@ except ModuleNotFoundError:
     if not TYPE_CHECKING:
         from pytorch_lightning.callbacks import Callback, Checkpoint
 
-BEFORE_TRAINING = -1.0
 T = TypeVar("T")
 
 

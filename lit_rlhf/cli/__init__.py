@@ -15,7 +15,8 @@ COMMANDS = {
     "check": "find what would fail, without training",
     "compare": "say whether one model scores better than another on the validation prompts",
     "chat": "talk to a model or a run's policy",
-    "report": "write one HTML page on a run, or on several",
+    "report": "write one HTML page on a run of this or another trainer, or on several",
+    "watch": "follow a run of this or another trainer, and run a command at its first alarm",
     "export": "write a checkpoint as a Hugging Face model folder",
     "prompts": "print a prompt file as it is read",
     "score": "try a reward on a file of responses",
@@ -38,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         elif command in _CONFIGURED and {"-h", "--help"} & set(arguments):
             print(import_module(f"{__name__}.options").help_text(command, COMMANDS[command], arguments))
         elif command in COMMANDS:
-            import_module(f"{__name__}.{command.replace('-', '_')}").run(arguments)
+            return import_module(f"{__name__}.{command.replace('-', '_')}").run(arguments) or 0
         else:
             raise UsageError(f"There is no command {command!r}.{suggest(command, COMMANDS)} See lit-rlhf --help.")
     except UsageError as error:

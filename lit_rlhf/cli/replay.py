@@ -6,9 +6,7 @@ from pathlib import Path
 from lightning.pytorch import Callback
 
 from lit_rlhf.callbacks import StabilityCallback
-from lit_rlhf.callbacks.base import for_task
-from lit_rlhf.callbacks.replay import replay
-from lit_rlhf.callbacks.seams.coefficient import require_one_controller
+from lit_rlhf.callbacks.replay import Replay
 from lit_rlhf.cli.arguments import parse_arguments
 from lit_rlhf.cli.classes import check_classes
 from lit_rlhf.cli.configs import read_configs
@@ -35,9 +33,9 @@ def run(arguments: list[str]) -> None:
         log, callbacks = one_log(options), read_callbacks(options.config)
         if not log.is_usable and not any(name in log.names for each in callbacks for name in each.watched_metrics()):
             raise log.refusal()
-        require_one_controller(for_task(callbacks, task_of_metrics(metrics for _, metrics in log.history)))
+        replay = Replay(callbacks, task_of_metrics(metrics for _, metrics in log.history))
         tell_account(log)
-        for event in replay(callbacks, log.history, options.max_steps or max(log.history[-1][0], 1)):
+        for event in replay.events(log.history, options.max_steps or max(log.history[-1][0], 1)):
             print(event.to_json())
 
 

@@ -58,7 +58,7 @@ def run(arguments: list[str]) -> None:
 
 def _runs_in(path: Path, reading: ReadOptions, name: str | None) -> list[Run]:
     runs = read_runs(path, reading)
-    named = [run for run in runs if (run.log.is_called(name) if run.log else name in (None, *run.path.parts))]
+    named = [run for run in runs if run.is_called(name)]
     if not named:
         raise no_such_run(name, [str(run.path) for run in runs])
     if len(named) > MOST_RUNS:

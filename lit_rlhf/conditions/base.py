@@ -5,13 +5,15 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import Any
 
+from lit_rlhf.conditions.metric_names import HELD
 from lit_rlhf.errors import UsageError, require_between, require_positive
 from lit_rlhf.events import Baseline
 
 MEMORY = 200  # readings that a condition remembers
+BEFORE_TRAINING = -1.0  # as a progress
 
 Row = dict[str, float]
 
@@ -23,6 +25,12 @@ class Reading:
     step: int
     progress: float  # the share of the run done before this step; negative before training
     values: Mapping[str, float]
+
+
+def reading_of(step: int, metrics: Mapping[str, float], length: int | None) -> Reading:
+    """A logged row, of a run of `length` steps. Empty while updates were held, as the scores then mean nothing."""
+    progress = BEFORE_TRAINING if step <= 0 else (step - 1) / length if length else 0.0
+    return Reading(step, progress, {} if metrics.get(HELD) else metrics)
 
 
 @dataclass(frozen=True)
@@ -148,8 +156,7 @@ class Condition(ABC):
 
     def values(self, count: int = MEMORY, key: str = "value") -> list[float]:
         """The last `count` values, oldest first."""
-        rows = (self.history[back] for back in range(-min(count, len(self.history)), 0))
-        return [row[key] for row in rows if key in row]
+        return [row[key] for row in islice(reversed(self.history), count) if key in row][::-1]
 
     def state_dict(self) -> dict[str, Any]:
         flags = {name: getattr(self, name) for name in ("breaches", "silent_until", "is_finite")}

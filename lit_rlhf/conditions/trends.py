@@ -142,6 +142,8 @@ class Drop(_Score):
     def breach(self) -> str | None:
         row, level = self.history[-1], self.level()
         assert level is not None
+        if (fall := row["best"] - level) <= self.tolerance * max(abs(row["best"]), row["best"] - row["first"]):
+            return None
         logged = self._logged_error()
         error = math.hypot(logged, max(row["best_error"], 0.0)) if logged >= 0 else 0.0
         if logged < 0 or self.smooth > 1:
@@ -154,7 +156,7 @@ class Drop(_Score):
         # The best of n noisy readings is itself too high, by about √(2 ln n) of its own error.
         luck = math.sqrt(math.log(max(row["best_count"] / self.smooth - 1, 1)))
         allowed = (self.sigmas + luck) * error / math.sqrt(self.smooth)
-        if row["best"] - level <= max(allowed, self.tolerance * max(abs(row["best"]), row["best"] - row["first"])):
+        if fall <= allowed:
             return None
         return (
             f"{self.metric} is {self.sign * level:.4g} against a best of {self.sign * row['best']:.4g}, "

@@ -8,13 +8,13 @@ from statistics import median
 
 from lit_rlhf.conditions.base import noise
 from lit_rlhf.conditions.metric_names import ENTROPY, GRAD_NORM, LENGTH, LOSS, SCORE, VALIDATION
+from lit_rlhf.history.run import Run
 from lit_rlhf.logs.checkpoints import checkpoints_of
-from lit_rlhf.logs.log import Log
 from lit_rlhf.logs.records import History
 
 LOOKBACK, LEVEL, LAST = 100, 5, 3  # readings: to search, that make a level, and that stand for the alarm
 SHARE = 0.25  # of the way from the healthy level to the alarm's, from which a reading counts as bad
-SIGMAS = 3.0
+SIGMAS, TOLERANCE = 3.0, 0.15  # the second is a share of the best validation score
 # Which way is worse; and for a size, the factor on it that is a change.
 _MEASURES = [(SCORE, -1, None), (LOSS, 1, None), (ENTROPY, 1, 2), (LENGTH, -1, 2), (GRAD_NORM, 1, 4)]
 
@@ -40,8 +40,8 @@ class WayBack:
         return f"{found} Go back to a checkpoint from then or earlier."
 
 
-def way_back(log: Log, alarm_step: int) -> WayBack:
-    return WayBack(last_healthy_step(log.history, alarm_step), checkpoints_of(log))
+def way_back(run: Run, alarm_step: int) -> WayBack:
+    return WayBack(last_healthy_step(run.history, alarm_step), checkpoints_of(run.log) if run.log else {})
 
 
 def last_healthy_step(history: History, alarm_step: int) -> int:
@@ -55,7 +55,7 @@ def last_healthy_step(history: History, alarm_step: int) -> int:
         badness = [sign * (math.log(value) if factor else value) for _, value in series]
         if (good := _good_readings(badness, math.log(factor) if factor else 0.0)) is not None:
             last_good.append(series[good - 1][0])
-    return max(min(min(last_good) - 1, _last_good_validation(rows)), 0)
+    return max(_by_validation(rows, min(last_good) - 1, alarm_step), 0)
 
 
 def _good_readings(badness: list[float], least_change: float) -> int | None:
@@ -65,7 +65,8 @@ def _good_readings(badness: list[float], least_change: float) -> int | None:
     levels = [median(badness[at : at + LEVEL]) for at in range(len(badness) - LEVEL + 1)]
     best_at = min(range(len(levels)), key=lambda at: (levels[at], -at))
     now = median(badness[-LAST:])
-    usual = median([value for value in badness[best_at:] if value < (levels[best_at] + now) / 2] or [now])
+    around = badness[max(best_at - 2 * LEVEL, 0) : best_at + 3 * LEVEL]  # the best level alone was lucky
+    usual = median([value for value in around if value < (levels[best_at] + now) / 2] or [now])
     if now - usual <= max(least_change, SIGMAS * noise(badness, ignore=1) / math.sqrt(LAST)):
         return None
     # The stretch at the end that lies furthest above the line in sum, which a single good reading does not break.
@@ -76,9 +77,12 @@ def _good_readings(badness: list[float], least_change: float) -> int | None:
     return worst[1]
 
 
-def _last_good_validation(rows: History) -> int:
-    """Validation sees the weights of its own step."""
+def _by_validation(rows: History, estimate: int, alarm_step: int) -> int:
+    """Validation sees the weights of its own step, and overrules what the training metrics say of them."""
     scores = [(step, row[VALIDATION]) for step, row in rows if math.isfinite(row.get(VALIDATION, math.nan))]
     best = max((score for _, score in scores), default=0.0)
-    good = [step for step, score in scores if score >= best - 0.15 * abs(best)]
-    return good[-1] if good and good[-1] < scores[-1][0] else rows[-1][0] if rows else 0
+    good = max((step for step, score in scores if score >= best - TOLERANCE * abs(best)), default=0)
+    if any(good < step <= estimate for step, _ in scores):
+        return good
+    # A validation that has never moved says nothing.
+    return max(estimate, good) if good < alarm_step and len({score for _, score in scores}) > 1 else estimate

@@ -14,7 +14,7 @@ from lit_rlhf.history.files import read_records
 from lit_rlhf.history.reading import METRICS_FILE, History, find_logs, read_logs
 from lit_rlhf.history.status import STATUS_FILE, Status
 from lit_rlhf.logs.log import Log, ReadOptions
-from lit_rlhf.logs.trainers import OURS
+from lit_rlhf.logs.trainers import OURS, Trainer
 from lit_rlhf.tasks import TASKS, task_of_metrics
 
 # An event's numbers. Older files have them only in the reason, in these phrases.
@@ -36,6 +36,18 @@ class Run:
     @property
     def last_step(self) -> int:
         return self.history[-1][0] if self.history else 0
+
+    @property
+    def planned(self) -> int | None:
+        """Iterations."""
+        return self.status.planned if self.status else self.log.source.planned if self.log else None
+
+    @property
+    def trainer(self) -> Trainer:
+        return self.log.naming.trainer if self.log else OURS
+
+    def is_called(self, name: str | None) -> bool:
+        return self.log.is_called(name) if self.log else name in (None, str(self.path), *self.path.parts)
 
     @property
     def is_going(self) -> bool:
@@ -71,8 +83,8 @@ def read_runs(path: Path, options: ReadOptions) -> list[Run]:
         logs = find_logs(path, replace(options, is_live=is_run_folder(path)))
         if len(logs) < 2:
             return [_in_folder(path, logs[0] if logs else None)]
-    # Under our name for it, the file may be that of a run folder, which holds more.
     logs = read_logs(path, options)
+    # A search may have come upon a run folder, which holds more than its metrics.
     is_found = [path.is_dir() and log.path.name == METRICS_FILE and not log.name for log in logs]
     return [
         _in_folder(log.path.parent, log) if found else Run(Path(log.label), log.history, log=log)
@@ -84,14 +96,10 @@ def is_run_folder(path: Path) -> bool:
     return any((path / name).exists() for name in (STATUS_FILE, CONFIG_FILE, EVENTS_FILE))
 
 
-def read_events(folder: Path) -> list[Event]:
-    return [event for record in read_records(folder / EVENTS_FILE) if (event := _event(record))]
-
-
 def _in_folder(path: Path, log: Log | None) -> Run:
     try:
         config = (path / CONFIG_FILE).read_text("utf-8", "replace") if (path / CONFIG_FILE).exists() else ""
-        events = read_events(path)
+        events = [event for record in read_records(path / EVENTS_FILE) if (event := _event(record))]
     except OSError as error:
         raise UsageError(f"Cannot read {error.filename}: {error.strerror}.") from error
     is_ours = log is None or (log.naming.trainer is OURS and is_run_folder(path))

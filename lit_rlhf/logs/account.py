@@ -51,7 +51,7 @@ def _extent(log: Log) -> str:
     whose = "in lit-rlhf's names" if log.naming.trainer is OURS else f"from {log.naming.trainer.name}"
     extent = f"step {steps[0]:,}" if len(steps) == 1 else f"steps {steps[0]:,} to {steps[-1]:,}"
     extent += f" of {log.source.planned:,}" if (log.source.planned or 0) > steps[-1] else ""
-    pace = f", logged every {interval:,} steps, so each rule needs that many times as long" if interval > 1 else ""
+    pace = f", logged every {interval:,} steps" if interval > 1 else ""
     return f"Read {log.source.format} {whose}: {extent}{pace}."
 
 

@@ -6,14 +6,12 @@ from typing import Any
 
 from lit_rlhf.logs.json_files import parse
 from lit_rlhf.logs.progress_bars import steps_by_bars
-from lit_rlhf.logs.records import Record, Source, from_rows, numbers, step_name
-
-FORMAT = "console output"
+from lit_rlhf.logs.records import CONSOLE, HALF_WRITTEN, Metrics, Record, Source, from_rows, numbers, step_name
 
 _ESCAPE = re.compile(r"\x1b\[[\d;?]*[A-Za-z]")
 _NUMBER = r"(?:[\w.]{1,20}\()?([-+]?(?:nan|inf|\d[\d.]*(?:e[-+]?\d+)?))"  # perhaps in np.float64(...) or tensor(...)
 _VERL_ROW = re.compile(r"step:(?<!\wstep:)(\d{1,15}) - (.*)")
-_VERL_PAIR = re.compile(rf" - ([^\s:]+(?: [^\s:-]+)*(?::[^\s\d:-][^\s:]*)*?):{_NUMBER}(?![\w/])")
+_VERL_PAIR = re.compile(rf"(.+?):{_NUMBER}")
 _VERL_CHECKPOINT = re.compile(r"local_global_step_folder: (.*?global_step_\d+)")
 _VERL_PLAN = re.compile(r"Total training steps: (\d{1,15})")
 _PAIR = re.compile(r"""[{ ]'([^']+)': '?(?:[\w.]{1,20}\()?([^,'(){}\[\]]+)""")
@@ -29,28 +27,42 @@ def read_console(text: str, chosen: Sequence[str]) -> Source | None:
 
 def _verl(text: str, lines: list[str]) -> Source | None:
     rows = filter(None, map(_VERL_ROW.search, lines))
-    records = [Record(int(row[1]), numbers(dict(_VERL_PAIR.findall(f" - {row[2]}")))) for row in rows]
+    records = [Record(int(row[1]), _verl_metrics(row[2])) for row in rows]
     if not records:
         return None
-    source = Source(FORMAT, records, checkpoints=_VERL_CHECKPOINT.findall(text))
+    source = Source(CONSOLE, records, checkpoints=_VERL_CHECKPOINT.findall(text))
     shortest = min((len(record.metrics) for record in records[-4:-1]), default=0)
     if _VERL_ROW.search(lines[-1]) and len(records[-1].metrics) < shortest:
         records.pop()
-        source.notes.append("The last line is half written, and is left out.")
+        source.notes.append(HALF_WRITTEN)
     source.planned = int(plans[-1]) if (plans := _VERL_PLAN.findall(text)) else None
     source.is_finished = text.rfind("Final validation metrics") > text.rfind("Total training steps")
     return source
 
 
+def _verl_metrics(text: str) -> Metrics:
+    """A data set's name, which is part of a validation metric's, may hold colons and spaces."""
+    metrics = {}
+    for pair in text.split(" - "):
+        name, _, value = pair.rpartition(":")
+        try:
+            metrics[name] = float(value)
+        except ValueError:  # wrapped, or with a progress bar printed onto the line's end
+            if found := _VERL_PAIR.match(pair):
+                metrics |= numbers({found[1]: found[2]})
+    metrics.pop("", None)
+    return metrics
+
+
 def _dictionaries(lines: list[str], chosen: Sequence[str]) -> Source | None:
     rows = {at: row for at, line in enumerate(lines) if "{" in line and (row := _dictionary(line))}
-    numbered = [row for row in rows.values() if step_name(row, chosen)]
+    numbered = {at: row for at, row in rows.items() if step_name(row, chosen)}
     # A config that is printed has neither a step nor an epoch. The Trainer of transformers prints only the epoch.
-    dated = {at: numbers(row) for at, row in rows.items() if "epoch" in row and not step_name(row, chosen)}
+    dated = {at: numbers(row) for at, row in rows.items() if "epoch" in row and at not in numbered}
     if len(dated) > len(numbered):
-        return steps_by_bars(FORMAT, lines, dated)
-    logged = numbered or [row for row in rows.values() if len(numbers(row)) > 1]
-    return from_rows(FORMAT, logged, chosen) if logged else None
+        return steps_by_bars(lines, dated)
+    logged = list(numbered.values()) or [row for row in rows.values() if len(numbers(row)) > 1]
+    return from_rows(CONSOLE, logged, chosen) if logged else None
 
 
 def _dictionary(line: str) -> dict[str, Any] | None:

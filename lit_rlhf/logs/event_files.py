@@ -24,12 +24,13 @@ def read_event_file(data: bytes, path: Path) -> Source:
     try:
         for event in map(Event.FromString, _records(data)):
             for value in event.summary.value:
-                if (number := _scalar(value)) is None or not 0 <= event.step < MAX_STEP:
+                if (number := value.simple_value or _scalar(value)) is None:
                     continue
-                if event.step != step or value.tag in metrics:  # each scalar is an event of its own
+                tag = value.tag
+                if event.step != step or tag in metrics:  # each scalar is an event of its own
                     step, metrics = event.step, {}
-                    source.records.append(Record(step, metrics))
-                metrics[value.tag] = number
+                    source.records += [Record(step, metrics)] * (0 <= step < MAX_STEP)
+                metrics[tag] = number
     except DecodeError:
         source.notes.append("The file is damaged, and is read as far as it goes.")
     return source
@@ -37,10 +38,10 @@ def read_event_file(data: bytes, path: Path) -> Source:
 
 def _records(data: bytes) -> Iterator[bytes]:
     """Up to one that is half written. TensorBoard's own reader checks sums in Python, which takes minutes."""
-    at = 0
-    while (start := at + _LENGTH.size + _CHECKSUM) <= len(data):
+    at, size, header = 0, len(data), _LENGTH.size + _CHECKSUM
+    while (start := at + header) <= size:
         end = start + _LENGTH.unpack_from(data, at)[0]
-        if (at := end + _CHECKSUM) <= len(data):
+        if (at := end + _CHECKSUM) <= size:
             yield data[start:end]
 
 

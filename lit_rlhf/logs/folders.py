@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from lit_rlhf.conditions.metric_names import LOSS, SCORE
 from lit_rlhf.errors import UsageError
 from lit_rlhf.logs.log import Log, ReadOptions, read_files
+from lit_rlhf.logs.matching import is_same_run, scores
+from lit_rlhf.logs.records import CONSOLE
 
 MAX_DEPTH, MAX_FOLDERS, MAX_LOGS = 5, 5000, 200
 CHECKPOINT = re.compile(r"(?:checkpoint-|global_step_?|step_)(\d{1,15})(?:_hf)?")
@@ -70,7 +71,7 @@ def search(folder: Path, options: ReadOptions) -> list[Log]:
         except UsageError as error:
             failures.append(error)
             continue
-        logs += [log for log in found if log.source.has_steps or log.source.format == "console output"]
+        logs += [log for log in found if log.source.has_steps or log.source.format == CONSOLE]
     usable = [log for log in logs if log.is_usable]
     if not usable and (logs or failures):
         raise logs[0].refusal() if logs else failures[0]
@@ -79,17 +80,6 @@ def search(folder: Path, options: ReadOptions) -> list[Log]:
         if not any(other.path != log.path and is_same_run(log, other) for other in distinct):
             distinct.append(log)
     return sorted(distinct, key=lambda log: (modified(log.path), usable.index(log)))
-
-
-def is_same_run(one: Log, other: Log) -> bool:
-    """By their scores, as far as a console rounds them. Where steps are only counted, by their order."""
-    name = SCORE if SCORE in one.names else LOSS
-    ours, theirs = ({step: row[name] for step, row in log.history if name in row} for log in (one, other))
-    if not (one.source.has_steps and other.source.has_steps):
-        ours, theirs = (dict(enumerate(scores.values())) for scores in (ours, theirs))
-    shared = ours.keys() & theirs.keys()
-    agreeing = [step for step in shared if math.isclose(ours[step], theirs[step], rel_tol=1e-3, abs_tol=6e-4)]
-    return len(agreeing) > 0.9 * len(shared)
 
 
 def modified(path: Path) -> float:
@@ -105,8 +95,7 @@ def _state_order(file: Path) -> tuple[int, float]:
 
 
 def _rank(log: Log) -> tuple[int, bool, bool]:
-    rows = sum(SCORE in metrics or LOSS in metrics for _, metrics in log.history)
-    return rows, log.source.has_steps, log.source.format != "console output"
+    return len(scores(log)), log.source.has_steps, log.source.format != CONSOLE
 
 
 def _may_be_log(file: Path, options: ReadOptions) -> bool:

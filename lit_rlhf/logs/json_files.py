@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
-from lit_rlhf.logs.records import Source, as_step, from_rows, step_name
+from lit_rlhf.logs.records import HALF_WRITTEN, Source, as_step, from_rows, step_name
 
 _START = re.compile(r"""\s*(?:\[\s*)?\{\s*["}]""")
 _LOG_HISTORY = re.compile(r'"log_history"\s*:\s*\[')
@@ -62,7 +62,7 @@ def _lines(lines: list[str], chosen: Sequence[str]) -> Source | None:
     if damaged := sum(not isinstance(row, dict) for row in parsed[:-1]):
         source.notes.append(f"Lines that are no JSON objects are left out: {damaged:,} of {len(lines):,}.")
     if not isinstance(parsed[-1], dict):
-        source.notes.append("The last line is half written, and is left out.")
+        source.notes.append(HALF_WRITTEN)
     return source
 
 

@@ -3,12 +3,13 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import takewhile
 from pathlib import Path
 
 from lit_rlhf.conditions.metric_names import ENGINE_KL, ENTROPY, GRAD_NORM, KL, LENGTH, LOSS, SCORE, VALIDATION
 from lit_rlhf.errors import UsageError, suggest
 from lit_rlhf.logs.formats import read_source
-from lit_rlhf.logs.naming import Naming, choose_naming, names_in
+from lit_rlhf.logs.naming import Naming, choose_naming, names_in, spelling_of
 from lit_rlhf.logs.records import History, Metrics, Record, Source
 from lit_rlhf.logs.restarts import Attempt, tell_apart
 
@@ -65,7 +66,7 @@ class Log:
         return [
             f"--rename names {theirs!r}, which {self.label} does not hold.{suggest(theirs, self.names)}"
             for theirs, ours in renames.items()
-            if ours != "step" and theirs not in used
+            if ours != "step" and not spelling_of(theirs, used)
         ]
 
 
@@ -77,7 +78,8 @@ def read_files(files: Sequence[Path], options: ReadOptions) -> list[Log]:
     source.records, source.notes = [], list(dict.fromkeys(note for each in sources for note in each.notes))
     if not records:
         return []
-    source.is_finished |= any(name.endswith("train_runtime") for name in records[-1].metrics)
+    ending = takewhile(lambda record: record.step == records[-1].step, reversed(records))
+    source.is_finished |= any(name.endswith("train_runtime") for record in ending for name in record.metrics)
 
     names = names_in(records)
     naming = choose_naming(records, names, {key: ours for key, ours in options.renames.items() if key not in chosen})

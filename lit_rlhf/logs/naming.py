@@ -1,7 +1,7 @@
 """Decides which of a log's metrics become which of ours, and translates its records."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from lit_rlhf.conditions.metric_names import FLAT_GROUPS, KL_COEF, LENGTH, RATE, TRUNCATED
@@ -42,12 +42,17 @@ def names_in(records: Sequence[Record]) -> list[str]:
     return list(seen)
 
 
+def spelling_of(name: str, names: Collection[str]) -> str | None:
+    """A table's header may have been put in lower case."""
+    return next((spelling for spelling in (name, name.lower()) if spelling in names), None)
+
+
 def choose_naming(records: Sequence[Record], names: Sequence[str], renames: Mapping[str, str]) -> Naming:
+    renames = {name: ours for theirs, ours in renames.items() if (name := spelling_of(theirs, names))}
     trainer = recognise([name for name in names if name not in renames])
     naming = Naming(trainer)
     for theirs, ours in renames.items():
-        if theirs in names:
-            naming.sources.setdefault(ours, []).append(theirs)
+        naming.sources.setdefault(ours, []).append(theirs)
     naming.left_out = {*naming.sources, *renames} & {*names}
     if trainer is not OURS:
         _add_known(naming, records, [name for name in names if name not in renames])

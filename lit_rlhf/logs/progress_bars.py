@@ -6,10 +6,10 @@ from collections import Counter
 from itertools import groupby, pairwise
 from typing import NamedTuple
 
-from lit_rlhf.logs.records import COUNTED, Metrics, Record, Source
+from lit_rlhf.logs.records import CONSOLE, COUNTED, Metrics, Record, Source
 
 # The Trainer's bars have no title, unlike `Map: 100%` and the like. A notebook leaves out the blocks.
-_BAR = re.compile(r"(:?) *(?<!\d)\d{1,3}%(?:\|[^|]*\|)? *(\d{1,15})/(\d{1,15}) \[")
+_BAR = re.compile(r"(:?) {0,3}(?<!\d)\d{1,3}%(?:\|[^|]*\|)? *(\d{1,15})/(\d{1,15}) \[")
 ESTIMATED = "The output was buffered, so its steps are worked out from the progress bar, at even intervals."
 
 
@@ -19,11 +19,13 @@ class _Bar(NamedTuple):
     total: int
 
 
-def steps_by_bars(format: str, lines: list[str], rows: dict[int, Metrics]) -> Source:
+def steps_by_bars(lines: list[str], rows: dict[int, Metrics]) -> Source:
     """`rows` are by their line."""
     trained = [at for at, row in rows.items() if _is_training(row)]
     bars = _training_bars(lines, trained)
-    source = Source(format, [], planned=bars[-1].total if bars else None, has_steps=bool(bars))
+    if len({bar.done for bar in bars}) < len(trained) / 2:  # a terminal, or Weights & Biases, has drawn over them
+        bars = []
+    source = Source(CONSOLE, [], planned=bars[-1].total if bars else None, has_steps=bool(bars))
     steps = {} if bars else _counted(rows, trained)
     source.notes += [] if bars else [COUNTED]
 
@@ -45,7 +47,7 @@ def steps_by_bars(format: str, lines: list[str], rows: dict[int, Metrics]) -> So
 
 
 def _is_training(row: Metrics) -> bool:
-    return "train_runtime" not in row and not any(name.startswith("eval_") for name in row)
+    return "train_runtime" not in row and " eval_" not in " ".join(["", *row])
 
 
 def _training_bars(lines: list[str], trained: list[int]) -> list[_Bar]:

@@ -1,7 +1,7 @@
 """What every format is read into: records in the order of their writing, under the trainer's own names."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -15,6 +15,8 @@ STEP_NAMES = (
     *("training/global_step", "_step", "iteration", "iter", "steps", "update"),
 )
 RUN_NAMES = ("run", "run_id", "run_name", "experiment", "experiment_name", "name", "seed")
+CONSOLE = "console output"
+HALF_WRITTEN = "The last line is half written, and is left out."
 COUNTED = "The log gives no step numbers, so its rows are counted."
 
 _STEP = re.compile(r"(\d{1,15})(?:\.0*|/\d+)?")  # ms-swift writes 5/100
@@ -37,9 +39,8 @@ class Source:
     checkpoints: list[str] = field(default_factory=list)  # the folders that the log says it saved
 
 
-def step_name(names: Iterable[str], chosen: Sequence[str]) -> str | None:
-    known = set(names)
-    return next((name for name in (*chosen, *STEP_NAMES) if name in known), None)
+def step_name(names: Container[str], chosen: Sequence[str]) -> str | None:
+    return next((name for name in (*chosen, *STEP_NAMES) if name in names), None)
 
 
 def as_step(value: Any) -> int | None:
@@ -51,10 +52,12 @@ def numbers(row: Mapping[str, Any], prefix: str = "", depth: int = 4) -> Metrics
     """Also those in quotes, as transformers prints them, and those in inner objects, as `outer/inner`."""
     metrics: Metrics = {}
     for name, value in row.items():
-        if isinstance(value, dict) and depth:
+        if type(value) is float:
+            metrics[prefix + name] = value
+        elif type(value) is dict and depth:
             is_wrapper = not prefix and name in ("data", "metrics", "logs")
             metrics |= numbers(value, "" if is_wrapper else f"{prefix}{name}/", depth - 1)
-        elif isinstance(value, float | int | str):
+        elif type(value) in (str, int):
             try:
                 metrics[prefix + name] = float(value)
             except (ValueError, OverflowError):
@@ -64,11 +67,12 @@ def numbers(row: Mapping[str, Any], prefix: str = "", depth: int = 4) -> Metrics
 
 def from_rows(format: str, rows: Sequence[Mapping[str, Any]], chosen: Sequence[str]) -> Source:
     """Objects that hold their step, as JSON and Weights & Biases keep them. `chosen` are the user's names for it."""
-    name = step_name((name for row in rows for name in row), chosen)
+    names = set[str]().union(*rows)
+    name = step_name(names, chosen)
     if name is None:
         logged = filter(None, map(numbers, rows))
         return Source(format, [Record(at, row) for at, row in enumerate(logged, 1)], [COUNTED], has_steps=False)
-    run_name = next((key for key in RUN_NAMES if any(key in row for row in rows)), "")
+    run_name = next((key for key in RUN_NAMES if key in names), "")
     records, step = [], 0
     for row in rows:
         own = as_step(row.get(name, row.get("eval/global_step")))

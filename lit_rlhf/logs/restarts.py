@@ -48,11 +48,12 @@ def _is_one_run(records: Sequence[Record]) -> bool:
 
 
 def _repeats(records: Sequence[Record], telling: frozenset[str]) -> bool:
-    """Whether a step has logged a metric twice."""
+    """Whether a step has logged two values for one metric."""
     seen: dict[int, Record] = {}
     for record in records:
         if earlier := seen.get(record.step):
-            if not telling.isdisjoint(earlier.metrics.keys() & record.metrics.keys()):
+            both = telling.intersection(earlier.metrics, record.metrics)
+            if any(earlier.metrics[name] != record.metrics[name] for name in both):
                 return True
             record = Record(record.step, earlier.metrics | record.metrics)
         seen[record.step] = record

@@ -2,16 +2,28 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from io import StringIO
 from pathlib import Path
 
 from lit_rlhf.errors import UsageError, warn
-from lit_rlhf.logs.records import COUNTED, MAX_STEP, RUN_NAMES, STEP_NAMES, Metrics, Record, Source, step_name
+from lit_rlhf.logs.records import (
+    COUNTED,
+    HALF_WRITTEN,
+    MAX_STEP,
+    RUN_NAMES,
+    STEP_NAMES,
+    Metrics,
+    Record,
+    Source,
+    step_name,
+)
 from lit_rlhf.prompts.delimited import Table
 from lit_rlhf.prompts.rows import plain_name
 
 _METRIC_COLUMNS = ("tag", "metric", "key", "name")  # beside `value`
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}([,.' \xa0\u202f]\d{3})+")
+_GROUPED = re.compile(r"(-?[1-9]\d{0,2}(?:([,.' \xa0\u202f])\d{3})+)((?!\2)[.,]\d+)")  # with decimals, so beyond doubt
 _CHART_COLUMN = re.compile(r"(.+) - (.+)")  # the run, and the metric
 _ABSENT = {"", "-", "na", "n/a", "#n/a", "none", "null"}
 
@@ -37,7 +49,7 @@ def read_table(table: Table, text: str, chosen: Sequence[str]) -> Source:
     table.require_distinct(names)
     if _is_cut_short(table, text):
         table.file.truncate(text.rfind("\n") + 1)
-        source.notes.append("The last line is half written, and is left out.")
+        source.notes.append(HALF_WRITTEN)
 
     source.records = list(_records(table, names, at))
     if all(_CHART_COLUMN.match(name) or place == at for place, name in enumerate(names)):
@@ -63,7 +75,7 @@ def _records(table: Table, names: list[str], at: int | None) -> Iterator[Record]
     # Weights & Biases logs between a trainer's steps too.
     may_lack_step = at is not None and names[at] != "_step" and "_step" in names
     numbers, step = _Numbers(has_decimal_commas=table.delimiter != ","), 0
-    for origin, cells, _ in table.lines(may_be_short=True):
+    for origin, cells, _ in replace(table, is_spaced=True).lines(may_be_short=True):  # no space means anything
         row = dict(zip(names, cells, strict=False))
         row.pop("", None)  # the index that pandas writes
         if at is None:
@@ -126,6 +138,8 @@ class _Numbers:
     def _cell_by_cell(self, row: dict[str, str], origin: str) -> Metrics:
         metrics = {}
         for name, cell in row.items():
+            if grouped := _GROUPED.fullmatch(cell):
+                cell = grouped[1].replace(grouped[2], "") + grouped[3]
             if (value := _number(cell.replace(",", ".") if self.has_decimal_commas else cell)) is None:
                 if name not in self.unreadable and cell.lower() not in _ABSENT:
                     self.unreadable[name] = f"{origin}, column {name!r}: {cell!r:.40} is not a number."

@@ -284,4 +284,5 @@ def recognise(names: Collection[str]) -> Trainer:
 
 def without_section(name: str) -> str:
     """The name that the trainer had, before it sent `eval_reward` to a logger as `eval/reward`."""
+    name = name.replace(" ", "_")  # as in a spreadsheet's header
     return f"eval_{name[5:]}" if name.startswith("eval/") else name.removeprefix("train/")

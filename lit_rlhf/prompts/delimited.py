@@ -69,7 +69,10 @@ class Table:
                     f"A cell that holds {self.delimiter!r} or a line break needs double quotes round it."
                 )
             # Unless it is the header again, where two files were joined.
-            if len(line.cells[0]) != len(names[0]) or list(map(plain_name, line.cells[:width])) != names:
+            if (
+                plain_name(line.cells[0][: len(names[0])]) != names[0]
+                or list(map(plain_name, line.cells[:width])) != names
+            ):
                 yield line
 
     def _quoting(self) -> Any:

@@ -7,7 +7,6 @@ from lit_rlhf.conditions.metric_names import DIVERSITY, ENGINE_KL, ENTROPY, KL, 
 from lit_rlhf.events import Event
 from lit_rlhf.history.onset import way_back
 from lit_rlhf.history.run import Run
-from lit_rlhf.logs.log import Log
 from lit_rlhf.logs.options import in_their_options
 from lit_rlhf.report.course import EDGE, Course
 from lit_rlhf.report.falls import Fall, find_fall, leading_with
@@ -48,19 +47,19 @@ def diagnose(run: Run) -> Diagnosis:
     if verdict.tone == "good" and is_rl:
         notes += _caveats(course, faults)
     if run.log:
-        verdict = replace(verdict, advice=_for_its_trainer(run.log, course, verdict, has_fault=bool(findings or fall)))
-        notes = [in_their_options(note, run.log.naming.trainer) for note in notes]
+        verdict = replace(verdict, advice=_for_its_trainer(run, course, verdict, has_fault=bool(findings or fall)))
+        notes = [in_their_options(note, run.trainer) for note in notes]
     return Diagnosis(verdict, others, notes, Course(run.history, run.events) if run.stop else course, fall)
 
 
-def _for_its_trainer(log: Log, course: Course, verdict: Finding, has_fault: bool) -> list[str]:
+def _for_its_trainer(run: Run, course: Course, verdict: Finding, has_fault: bool) -> list[str]:
     """The advice on a bare log, which no callback has taken back to healthy weights."""
-    advice = list(filter(None, (in_their_options(each, log.naming.trainer) for each in verdict.advice)))
+    advice = list(filter(None, (in_their_options(each, run.trainer) for each in verdict.advice)))
     if not has_fault or verdict.tone != "bad":
         return advice
     lasting = [alarm.since for alarm in course.alarms.values() if alarm.lasts]
     since = min([*lasting, *filter(None, [verdict.since])], default=None)
-    return advice if since is None else [way_back(log, since).sentence, *advice]
+    return advice if since is None else [way_back(run, since).sentence, *advice]
 
 
 def _without_fault(run: Run, course: Course, rollbacks: list[Event]) -> Finding:

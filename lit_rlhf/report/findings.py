@@ -86,7 +86,7 @@ def is_steered(run: Run) -> bool:
 
 
 def _is_foreign(run: Run) -> bool:
-    return run.log is not None and run.log.naming.trainer.options is not None
+    return run.trainer.options is not None
 
 
 def more_penalty(run: Run, course: Course) -> list[str]:
@@ -102,7 +102,7 @@ def more_penalty(run: Run, course: Course) -> list[str]:
         return [f"The run has no KL penalty. Add one: `--model.kl_coef {LEAST_KL_COEF}`."]
     if coef > 0:
         return [f"Raise the KL penalty from {coef:.2g}: `--model.kl_coef {max(3 * coef, LEAST_KL_COEF):.2g}`."]
-    return ["Raise `--model.kl_coef`."]
+    return ["Raise the KL penalty, `--model.kl_coef`."]
 
 
 def scaled_rate(course: Course, factor: float) -> list[str]:

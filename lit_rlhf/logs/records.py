@@ -15,6 +15,7 @@ STEP_NAMES = (
     *("training/global_step", "_step", "iteration", "iter", "steps", "update"),
 )
 RUN_NAMES = ("run", "run_id", "run_name", "experiment", "experiment_name", "name", "seed")
+SPLIT_NAMES = ("split", "mode", "phase", "stage")
 CONSOLE = "console output"
 HALF_WRITTEN = "The last line is half written, and is left out."
 COUNTED = "The log gives no step numbers, so its rows are counted."
@@ -48,6 +49,13 @@ def as_step(value: Any) -> int | None:
     return int(found[1]) if found else None
 
 
+def in_split(metrics: Metrics, split: object) -> Metrics:
+    """Some loops log validation under training's names, in rows of its own."""
+    if split not in ("val", "valid", "validation", "eval", "test"):
+        return metrics
+    return {name if name.startswith(("val", "eval")) else f"eval_{name}": value for name, value in metrics.items()}
+
+
 def numbers(row: Mapping[str, Any], prefix: str = "", depth: int = 4) -> Metrics:
     """Also those in quotes, as transformers prints them, and those in inner objects, as `outer/inner`."""
     metrics: Metrics = {}
@@ -73,11 +81,12 @@ def from_rows(format: str, rows: Sequence[Mapping[str, Any]], chosen: Sequence[s
         logged = filter(None, map(numbers, rows))
         return Source(format, [Record(at, row) for at, row in enumerate(logged, 1)], [COUNTED], has_steps=False)
     run_name = next((key for key in RUN_NAMES if key in names), "")
+    split_name = next((key for key in SPLIT_NAMES if key in names), "")
     records, step = [], 0
     for row in rows:
         own = as_step(row.get(name, row.get("eval/global_step")))
         if own is not None or "_step" in row:  # Weights & Biases logs between a trainer's steps too
             step, metrics = step if own is None else own, numbers(row)
             metrics.pop(name, None)
-            records.append(Record(step, metrics, str(row.get(run_name, ""))))
+            records.append(Record(step, in_split(metrics, row.get(split_name)), str(row.get(run_name, ""))))
     return Source(format, records)

@@ -29,22 +29,18 @@ class Attempt:
 def tell_apart(records: Sequence[Record], telling: Collection[str]) -> list[Attempt]:
     """`telling` are the metrics that a step logs only once, unlike the epoch or the time."""
     telling = frozenset(telling)
-    if not _repeats(records, telling) and _is_one_run(records):  # in whatever order, as after sorting by a column
+    if not _repeats(records, telling):  # in whatever order, as after sorting by a column
         return _in_order("", sorted(records, key=lambda record: record.step), telling)
     by_name: dict[str, list[Record]] = {}
     for record in records:
         by_name.setdefault(record.run, []).append(record)
+    if len(by_name) == 1 or len(by_name) > max(len(records) / 2, 2):  # a seed may differ from row to row
+        return _in_order("", records, telling)
     attempts = []
     for name, own in by_name.items():
         is_logged_in_order = _repeats(own, telling)
         attempts += _in_order(name, own if is_logged_in_order else sorted(own, key=lambda each: each.step), telling)
     return attempts
-
-
-def _is_one_run(records: Sequence[Record]) -> bool:
-    """A column such as `seed` may differ from row to row, or name the parts of a run that was resumed."""
-    steps: dict[int, str] = {}
-    return all(steps.setdefault(record.step, record.run) == record.run for record in records)
 
 
 def _repeats(records: Sequence[Record], telling: frozenset[str]) -> bool:

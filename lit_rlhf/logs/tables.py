@@ -12,10 +12,12 @@ from lit_rlhf.logs.records import (
     HALF_WRITTEN,
     MAX_STEP,
     RUN_NAMES,
+    SPLIT_NAMES,
     STEP_NAMES,
     Metrics,
     Record,
     Source,
+    in_split,
     step_name,
 )
 from lit_rlhf.prompts.delimited import Table
@@ -72,6 +74,7 @@ def _is_cut_short(table: Table, text: str) -> bool:
 def _records(table: Table, names: list[str], at: int | None) -> Iterator[Record]:
     metric_column = next((name for name in _METRIC_COLUMNS if name in names), "") if "value" in names else ""
     run_column = next((name for name in RUN_NAMES if name in names and name != metric_column), "")
+    split_column = next((name for name in SPLIT_NAMES if name in names), "")
     # Weights & Biases logs between a trainer's steps too.
     may_lack_step = at is not None and names[at] != "_step" and "_step" in names
     numbers, step = _Numbers(has_decimal_commas=table.delimiter != ","), 0
@@ -82,10 +85,10 @@ def _records(table: Table, names: list[str], at: int | None) -> Iterator[Record]
             step += 1
         elif (cell := row.pop(names[at], "") or row.get("eval/global_step", "")) or not may_lack_step:
             step = numbers.step(cell, origin, names[at])
-        run = row.pop(run_column, "")
+        run, split = row.pop(run_column, ""), row.pop(split_column, "")
         if metric_column:
             row = {row.get(metric_column, ""): row.get("value", "")}
-        yield Record(step, numbers.metrics(row, origin), run)
+        yield Record(step, in_split(numbers.metrics(row, origin), split), run)
     numbers.review()
 
 

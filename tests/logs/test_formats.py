@@ -165,7 +165,7 @@ def test_a_restart_replaces_the_steps_that_it_repeats(write):
 
 def test_a_resume_that_validates_first_keeps_that_steps_training_metrics():
     validation = "step:{} - val-core/a/acc/mean@1:0.5\n".format
-    text = verl_lines(ROWS[:6]) + validation(6) + verl_lines(ROWS[6:]) + validation(6) + verl_lines(ROWS[6:8])
+    text = verl_lines(ROWS[:6]) + validation(6) + verl_lines(ROWS[6:]) + validation(6) + verl_lines(made_up(8, first=7))
     assert list(column(read(text)[0].history)) == list(range(1, 9))
 
 
@@ -190,6 +190,15 @@ def test_a_run_that_begins_anew_is_another_run(write):
 )
 def test_named_runs_are_told_apart(text):
     assert {log.name: column(log.history) for log in read(text)} == {"a": {1: 0, 2: 1}, "b": {1: 5, 2: 6}}
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["step,split,reward\n1,train,0\n1,val,5\n", '{"step": 1, "reward": 0}\n{"step": 1, "mode": "eval", "reward": 5}'],
+)
+def test_a_row_that_says_it_is_of_validation(text):
+    metrics = read(text)[0].history[0][1]
+    assert (metrics["reward/score"], metrics["val/score"]) == (0, 5)
 
 
 def test_a_workbook_is_refused():

@@ -27,6 +27,7 @@ async def agent(client, messages, lockers):
 
 async def play(episode):
     lockers = Lockers()
+    episode.columns["is_right"] = False  # in case the agent runs out of turns or tokens
     messages = [*episode.prompt.content[:-1], {"role": "user", "content": lockers.reset(episode.columns["seed"])}]
     async with AsyncOpenAI(base_url=await episode.address(), api_key="none") as client:
         answer = await agent(client, messages, lockers)

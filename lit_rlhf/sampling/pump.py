@@ -86,11 +86,11 @@ class Pump:
                 tickets += own if rank == ranks.rank() else [Ticket(*asked) for asked in offers[rank][1]]
 
     def _take(self, is_over: Callable[[], bool]) -> list[Ticket]:
-        if not self.inbox.wait_for_any(0 if self.feed.has_work else IDLE_SECONDS, is_over):
+        if not (self.feed.has_work or self.inbox.wait_for_any(IDLE_SECONDS, is_over)):
             return []
-        if patience := self.feed.patience:
-            self.episodes.catch_up()
-            self.inbox.wait_for_all(patience, is_over)
+        self.episodes.catch_up()  # so that, with no tool to wait for, the batches do not depend on timing
+        patience = self.feed.patience
+        self.inbox.wait_for_all(patience, is_over)
         tickets = [] if is_over() else self.inbox.take(oldest_batch_only=bool(patience))
         for ticket in tickets:
             ticket.version = self.version

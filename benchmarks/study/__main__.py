@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.study import arms, language, plots, puzzles, real, tables, versus_trl
-from benchmarks.study.scenarios import HEALTHY, STARTING_RATES, STRESS, TUNED
+from benchmarks.study.scenarios import HEALTHY, SKEWED, SOUND_SAMPLERS, STARTING_RATES, STRESS, TUNED, yardstick
 from benchmarks.study.tasks import TASKS
 from benchmarks.study.trials import judge
 
@@ -18,12 +18,19 @@ def small_models(options: argparse.Namespace) -> Iterator[str]:
     seeds, few = arms.reported_seeds(options.seeds), arms.reported_seeds(options.few_seeds)
     results = arms.unguarded(HEALTHY, seeds, *place) | arms.unguarded(STRESS, few, *place)
     results |= arms.guarded(HEALTHY | STRESS, seeds, *place) | arms.autopilot(STARTING_RATES, few, *place)
-    start = {name: judge(place[0] / task.model, name)["quality"] for name, task in TASKS.items()}
-    scores = tables.Scores(results | arms.recipes(TUNED | STRESS, seeds[:1], *place), start)
+    scores = tables.Scores(results | arms.recipes(TUNED | STRESS, seeds[:1], *place), _untrained(place[0]))
     plots.gains(scores, options.output / "gains.png")
     _write_runs(scores, seeds, options.output / "runs.csv")
     yield from (tables.stress_table(scores), tables.against_the_median(scores), tables.healthy_table(scores))
     yield from (tables.autopilot_table(scores), tables.recipes_table(scores))
+
+
+def samplers(options: argparse.Namespace) -> Iterator[str]:
+    place = arms.reported_seeds(options.few_seeds), _small_model(options), options.workers
+    results = arms.guarded(SKEWED | SOUND_SAMPLERS, *place) | arms.uncorrected(SKEWED, *place)
+    results |= arms.unguarded([*SKEWED, *map(yardstick, SKEWED | SOUND_SAMPLERS)], *place)
+    scores = tables.Scores(results, _untrained(place[1]))
+    yield from (tables.skewed_table(scores), tables.sound_samplers_table(scores))
 
 
 def halving(options: argparse.Namespace) -> Iterator[str]:
@@ -54,13 +61,17 @@ def arithmetic(options: argparse.Namespace) -> Iterator[str]:
     yield tables.arithmetic_table(real.arithmetic(options.folder / "arithmetic"))
 
 
-PARTS = {part.__name__: part for part in (small_models, halving, trl, sentiment, targets, arithmetic)}
+PARTS = {part.__name__: part for part in (small_models, samplers, halving, trl, sentiment, targets, arithmetic)}
 
 
 def _small_model(options: argparse.Namespace) -> Path:
     language.prepare(options.folder / "small")
     puzzles.prepare(options.folder / "small")
     return options.folder / "small"
+
+
+def _untrained(folder: Path) -> dict[str, float]:
+    return {name: judge(folder / task.model, name)["quality"] for name, task in TASKS.items()}
 
 
 def _write_runs(scores: tables.Scores, seeds: range, file: Path) -> None:
@@ -82,7 +93,7 @@ def main() -> None:
     parser.add_argument("--folder", type=Path, default="runs/study", help="keeps finished runs; empty it to start anew")
     parser.add_argument("--output", type=Path, help="for the pictures and runs.csv; by default the same folder")
     parser.add_argument("--seeds", type=int, default=10, help="for each scenario and arm")
-    parser.add_argument("--few_seeds", type=int, default=5, help="for unguarded stress, and for each starting rate")
+    parser.add_argument("--few_seeds", type=int, default=5, help="for unguarded stress, starting rates and samplers")
     parser.add_argument("--workers", type=int, default=2, help="runs of the small model at one time")
     options = parser.parse_args()
     if unknown := set(options.parts) - PARTS.keys():

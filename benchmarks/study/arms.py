@@ -37,6 +37,13 @@ def guarded(names: Iterable[str], seeds: range, folder: Path, workers: int = 1) 
     return _run({(name, "guarded"): _trials(name, specs, seeds) for name, specs in presets.items()}, folder, workers)
 
 
+def uncorrected(names: Iterable[str], seeds: range, folder: Path, workers: int = 1) -> Results:
+    """With no importance weights and no limit on the sampler's gap, as verl is by default."""
+    plain = {name: SCENARIOS[name].but(importance_cap=None, max_engine_kl=1e9) for name in names}
+    runs = {(name, "uncorrected"): [trial(scenario, [], seed) for seed in seeds] for name, scenario in plain.items()}
+    return _run(runs, folder, workers)
+
+
 def autopilot(names: Iterable[str], seeds: range, folder: Path, workers: int = 1) -> Results:
     return _run({(name, "autopilot"): _trials(name, preset("autopilot"), seeds) for name in names}, folder, workers)
 

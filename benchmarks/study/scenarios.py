@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.study.faults import Proxy
+from benchmarks.study.samplers import SkewedEngine
 from benchmarks.study.tasks import TASKS
 from lit_rlhf.rewards import LengthPenalty
 
@@ -41,6 +42,8 @@ class Scenario:
     per_token: float = 0.0  # a second reward: a penalty on length, or below 0 a bonus
     resumed_with: str | None = None  # a fault, or `harder validation`
     precision: str = "32-true"
+    skew: tuple[Any, ...] = ()  # the arguments of a `SkewedEngine`
+    staleness: int = 0
 
     def but(self, fault: str | None = None, **options: Any) -> "Scenario":
         return replace(self, options=self.options | options, fault=fault)
@@ -64,6 +67,8 @@ class Scenario:
             "max_new_tokens": task.max_new_tokens,
             "val_temperature": 1.0,
             "shuffle": not task.is_ordered,
+            "engine": SkewedEngine(*self.skew) if self.skew else None,
+            "max_staleness": self.staleness,
         }
 
     def _length_rewards(self) -> list[Any]:
@@ -146,7 +151,23 @@ STARTING_RATES = {
     for label, factor in {"rate ÷ 30": 1 / 30, "rate ÷ 5": 0.2, "rate × 1": 1, "rate × 5": 5, "rate × 30": 30}.items()
     for name in ("next, GRPO", "next, bare", "skip, bare", "sums, PPO", "sums, bare", "tone, GRPO")
 }
-SCENARIOS = HEALTHY | STRESS | STARTING_RATES
+
+# Each strength was chosen to harm an uncorrected run of seed 0.
+SKEWED = {
+    **_variants("biased logits", _with(skew=("biased", 1.5)), "next, bare"),
+    **_variants("biased from midway", _with(skew=("biased", 1.5, 10)), "next, GRPO"),
+    **_variants("too cold", _with(skew=("tempered", 0.6)), "tone, GRPO"),
+    **_variants("staleness 12", _with(staleness=12), "next, GRPO"),
+    **_variants("other weights", _with(skew=("perturbed", 0.5)), "next, bare"),
+    **_variants("quantised", _with(skew=("quantised", 5)), "sums, bare"),
+    **_variants("pruned", _with(skew=("pruned", 0.6)), "sums, bare"),
+}
+HELD_OUT_SKEWS = ("other weights", "quantised", "pruned")  # as HELD_OUT
+SOUND_SAMPLERS = {
+    **_variants("bfloat16", _with(skew=("tempered", 1.0)), "sums, bare"),
+    **_variants("staleness 2", _with(staleness=2), "next, bare", "tone, GRPO"),
+}
+SCENARIOS = HEALTHY | STRESS | STARTING_RATES | SKEWED | SOUND_SAMPLERS
 
 
 def kind(name: str) -> str:

@@ -10,7 +10,10 @@ from benchmarks.study.scenarios import (
     DEADLY,
     HEALTHY,
     HELD_OUT,
+    HELD_OUT_SKEWS,
     SCENARIOS,
+    SKEWED,
+    SOUND_SAMPLERS,
     STARTING_RATES,
     STRESS,
     UNCOUNTED,
@@ -84,6 +87,28 @@ def healthy_table(scores: Scores) -> str:
 
     rows = _sections("healthy", scores.names("guarded", HEALTHY), row)
     return _table(["setting", "quality", "alarms", "change in quality"], rows)
+
+
+def skewed_table(scores: Scores) -> str:
+    def row(name: str) -> list[str]:
+        gap = median(gap for run in scores.results[name, "uncorrected"] for gap in run["curves"]["kl/engine"])
+        cells = [_by_seed(scores, name, arm) for arm in ("uncorrected", "none", "guarded")]
+        return [name + " (held out)" * (kind(name) in HELD_OUT_SKEWS), f"{gap:.2f}", *cells]
+
+    return _table(["sampler", "`kl/engine`", "uncorrected", "no callbacks", "guarded"], map(row, SKEWED))
+
+
+def sound_samplers_table(scores: Scores) -> str:
+    def row(name: str) -> list[str]:
+        runs = scores.results[name, "guarded"]
+        reasons = [" ".join(event["reason"] for event in run["events"]) for run in runs]
+        acts = [_count([act in told for told in reasons]) for act in ("tighten the correction", "lower max_staleness")]
+        dropped = fmean(fmean(run["curves"]["actor/dropped_fraction"] or [0]) for run in runs)
+        alarms = _count(scores.alarms([name], "guarded"))
+        return [name, _by_seed(scores, name, "guarded"), alarms, *acts, f"{dropped:.1%}"]
+
+    head = ["sampler", "guarded", "alarms", "correction tightened", "staleness lowered", "tokens dropped"]
+    return _table(head, map(row, SOUND_SAMPLERS))
 
 
 def autopilot_table(scores: Scores) -> str:
@@ -188,6 +213,12 @@ def _sections(title: str, names: list[str], row: Callable[[str, list[str], Tally
 def _spans(run: Outcome, metric: str, span: int, form: str) -> str:
     values = [metrics[metric] for _, metrics in run["history"] if metric in metrics]
     return " ".join(format(fmean(values[at : at + span]), form) for at in range(0, len(values), span))
+
+
+def _by_seed(scores: Scores, name: str, arm: str) -> str:
+    """The true qualities, and in bold those that succeed."""
+    runs = zip(scores.qualities([name], arm), scores.successes([name], arm), strict=True)
+    return " / ".join(f"**{quality:.2f}**" if has_won else f"{quality:.2f}" for quality, has_won in runs)
 
 
 def _count(successes: Sequence[bool]) -> str:

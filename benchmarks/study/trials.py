@@ -40,6 +40,7 @@ CURVES = (
     "reward/score",
     "kl/ref",
     "kl/step",
+    "kl/engine",
     "kl/coef",
     "actor/entropy",
     "response/distinct_2",
@@ -51,6 +52,7 @@ CURVES = (
     "actor/kl_loss",
     "kl/weight",
     "actor/grad_norm",
+    "actor/dropped_fraction",
     "reward/flat_groups",
     "val/score",
 )

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -35,6 +36,6 @@ class SamplingMask:
             return self.truncation(probs).scatter_(-1, ids, probs.gather(-1, ids))
         listed = indices(self.listed, probs.device)
         ids = torch.cat([ids, torch.where(listed == NO_TOKEN, ids, listed)], dim=-1)
-        unlisted = indices((self.listed[:, 0] == NO_TOKEN).nonzero()[:, 0], probs.device)
+        unlisted = indices(np.flatnonzero(self.listed.numpy()[:, 0] == NO_TOKEN), probs.device)
         kept = torch.zeros_like(probs).index_copy_(0, unlisted, self.truncation(probs[unlisted]))
         return kept.scatter_(-1, ids, probs.gather(-1, ids))

@@ -1,4 +1,4 @@
-"""The 7B configs on a simulated cluster of H100s: python -m benchmarks.cluster [FLAGS OF FIT]
+"""The shipped configs on a simulated cluster of H100s: python -m benchmarks.cluster [70b] [FLAGS OF FIT]
 
 It needs no GPU, and its figures are estimates. tests/cluster/clock.py says how seconds are counted.
 """
@@ -9,7 +9,7 @@ import sys
 import transformers
 
 from lit_rlhf.checks.fitting import gib
-from tests.cluster.simulation import SHIPPED, Outcome, simulate
+from tests.cluster.simulation import LLAMA_70B, PIPELINED, SHIPPED, Outcome, simulate
 
 
 def describe(outcome: Outcome) -> list[str]:
@@ -34,5 +34,10 @@ def describe(outcome: Outcome) -> list[str]:
 if __name__ == "__main__":
     logging.disable(logging.WARNING)
     transformers.logging.disable_progress_bar()
-    for config in SHIPPED:
-        print(config.name, *describe(simulate(config, *sys.argv[1:])), sep="\n  ", flush=True)
+    if sys.argv[1:2] == ["70b"]:
+        for stage in range(4):  # memory only, as a stage alone says nothing of the time
+            outcome = simulate(PIPELINED, *sys.argv[2:], shape=LLAMA_70B, stage=stage)
+            print(f"{PIPELINED.name}, stage {stage}", *describe(outcome)[:2], sep="\n  ", flush=True)
+    else:
+        for config in SHIPPED:
+            print(config.name, *describe(simulate(config, *sys.argv[1:])), sep="\n  ", flush=True)

@@ -1,6 +1,6 @@
 """Kills runs at random moments, resumes them, and compares each with one that was never broken.
 
-python -m benchmarks.kills --kills 30 --ranks 1 2
+python -m benchmarks.kills --kills 30 --ranks 1 2 [--stages 2] [--tensor 2]
 """
 
 import argparse
@@ -17,14 +17,14 @@ from tests.parallel.launch import command, finish, fork
 from tests.tiny import PROMPTS, build_model, read_metrics
 
 
-def write_config(folder: Path, iterations: int) -> Path:
+def write_config(folder: Path, iterations: int, stages: int = 1, tensor: int = 1) -> Path:
     """PPO with all that a resume must carry: a schedule, a warm-up, a controller, validation and a rollback."""
     trouble = {"class_path": "Above", "init_args": {"metric": "step", "limit": iterations * 0.6, "cooldown": 99}}
     callbacks = [
         {"class_path": "AdaptiveKL", "init_args": {"target": 0.01}},
         {"class_path": "Rollback", "init_args": {"when": [trouble], "calm": 1, "every_steps": 2}},
     ]
-    policy = build_model(folder / "model", "llama", num_hidden_layers=1)
+    policy = build_model(folder / "model", "llama", num_hidden_layers=stages, num_key_value_heads=tensor)
     reward = {"class_path": "FunctionReward", "init_args": {"function": "tests.tiny.share_of_a"}}
     model = {"policy": policy, "actor_lr": 3e-3, "lr_schedule": "cosine", "critic_warmup_iterations": 1}
     data = {"train_files": PROMPTS, "val_files": PROMPTS, "prompts_per_iteration": 3, "max_new_tokens": 6}
@@ -35,6 +35,9 @@ def write_config(folder: Path, iterations: int) -> Path:
         "checkpoint_every": 2,
         "keep_checkpoints": 1,
     }
+    if stages * tensor > 1:
+        layout = {"pipeline_parallel_size": stages, "tensor_parallel_size": tensor}
+        config["trainer"]["strategy"] = {"class_path": "ShardedStrategy", "init_args": layout}
     (folder / "config.yaml").write_text(yaml.safe_dump(config))
     return folder / "config.yaml"
 
@@ -76,8 +79,8 @@ def kill_one(processes: list[Any], run: Path, seconds: float, dice: random.Rando
     return "during a save" if drafts() - stale else "elsewhere"
 
 
-def trial(folder: Path, ranks: int, kills: int, iterations: int = 12, seed: int = 0) -> Counter[str]:
-    config, dice, tally = write_config(folder, iterations), random.Random(seed), Counter[str]()
+def trial(folder: Path, ranks: int, kills: int, iterations: int = 12, seed: int = 0, **layout: int) -> Counter[str]:
+    config, dice, tally = write_config(folder, iterations, **layout), random.Random(seed), Counter[str]()
     finish(fork(time.sleep, 0))  # the imports
     began = time.monotonic()
     assert finish(start(config, folder / "unbroken", ranks)) == [0] * ranks, (folder / "unbroken.log.0").read_text()
@@ -103,7 +106,12 @@ if __name__ == "__main__":
     parser.add_argument("--kills", type=int, default=30)
     parser.add_argument("--ranks", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--iterations", type=int, default=12)
+    parser.add_argument("--stages", type=int, default=1, help="pipeline_parallel_size")
+    parser.add_argument("--tensor", type=int, default=1, help="tensor_parallel_size")
     options = parser.parse_args()
+    layout = {"stages": options.stages, "tensor": options.tensor}
     for count in options.ranks:
-        figures = trial(Path(tempfile.mkdtemp(prefix="kills-")), count, options.kills, seed=options.seed)
+        folder = Path(tempfile.mkdtemp(prefix="kills-"))
+        figures = trial(folder, count, options.kills, options.iterations, options.seed, **layout)
         print(f"{count} ranks: every run equals the unbroken one, byte for byte. {dict(figures)}", flush=True)

@@ -68,6 +68,7 @@ FEATURES: dict[str, dict[str, dict[str, Any]]] = {
         "fsdp": two_ranks(),
         "tensor": two_ranks(tensor_parallel_size=2),
         "sequence": two_ranks(sequence_parallel_size=2),
+        "pipeline": two_ranks(pipeline_parallel_size=2),
         "offload": two_ranks(cpu_offload=True),
     },
     "weights": {"whole": {}, "lora": {"model": {"lora_rank": 2}}},

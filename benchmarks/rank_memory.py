@@ -1,6 +1,6 @@
 """What a rank holds, and its peak while loading, saving and sending weights, on one rank and on several.
 
-python -m benchmarks.rank_memory --policy HuggingFaceTB/SmolLM2-135M-Instruct --ranks 1 4
+python -m benchmarks.rank_memory --policy HuggingFaceTB/SmolLM2-135M-Instruct --ranks 1 4 [--stages 4]
 """
 
 import argparse
@@ -17,7 +17,7 @@ from typing import Any
 
 from lightning.pytorch import Callback
 
-from lit_rlhf import RLHFModule, RLHFTrainer, RolloutDataModule
+from lit_rlhf import RLHFModule, RLHFTrainer, RolloutDataModule, ShardedStrategy
 from lit_rlhf.engines import Completion, Engine
 from lit_rlhf.parallel.fsdp import local
 from tests.parallel.launch import finish, fork
@@ -86,7 +86,7 @@ class Measure(Callback):
             Sink().load_weights(module.policy_weights())
 
 
-def on_each_rank(policy: str, ranks: int, folder: Path) -> None:
+def on_each_rank(policy: str, ranks: int, stages: int, folder: Path) -> None:
     figures: dict[str, float] = {}
 
     class Watched(RLHFModule):
@@ -96,7 +96,8 @@ def on_each_rank(policy: str, ranks: int, folder: Path) -> None:
 
     options = {"prompts_per_iteration": 2, "samples_per_prompt": 2, "max_new_tokens": 3}
     data = RolloutDataModule(PROMPTS, rewards=[lambda prompt, response: len(prompt)], engine=Sink(), **options)
-    trainer = RLHFTrainer(folder / "run", devices=ranks, max_steps=1, callbacks=[Measure(figures, folder)])
+    layout = {"devices": ranks, "strategy": ShardedStrategy(pipeline_parallel_size=stages) if ranks > 1 else "auto"}
+    trainer = RLHFTrainer(folder / "run", max_steps=1, callbacks=[Measure(figures, folder)], **layout)
     trainer.fit(Watched(policy, "grpo", max_engine_kl=1e9), datamodule=data)
     (folder / f"{trainer.global_rank}.json").write_text(json.dumps(figures))
 
@@ -107,11 +108,13 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--policy", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--ranks", type=int, nargs="+", default=[1, 4])
+    parser.add_argument("--stages", type=int, default=1, help="pipeline_parallel_size, on several ranks")
     arguments = parser.parse_args()
     os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"  # so that freed tensors go back to the system at once
     for count in arguments.ranks:
         with tempfile.TemporaryDirectory() as name:
-            codes = finish(fork(rank_memory.on_each_rank, arguments.policy, count, Path(name), ranks=count), 3600)
+            given = arguments.policy, count, arguments.stages, Path(name)
+            codes = finish(fork(rank_memory.on_each_rank, *given, ranks=count), 3600)
             assert codes == [0] * count
             by_rank = [json.loads(file.read_text()) for file in Path(name).glob("*.json")]
         print(f"{count} ranks, the highest of each, in MiB:")

@@ -34,7 +34,7 @@ def misleading_settings(
         yield "The GPUs compute in fp32, which is several times slower. Set trainer.precision to bf16-mixed."
     if setup.machine.gpu and isinstance(setup.engine, TorchEngine):
         yield "TorchEngine samples far more slowly on a GPU than vLLM. Install it, and use VLLMEngine."
-    if setup.responses // setup.updates < (teams := setup.ranks // setup.grid.team_size):
+    if setup.responses // setup.updates < (teams := setup.ranks // setup.grid.replica_size):
         yield f"An update has fewer responses than the {teams} ranks that share them, so some idle. Lower mini_batches."
 
 

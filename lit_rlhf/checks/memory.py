@@ -16,7 +16,7 @@ from lit_rlhf.engines.vllm_engine import CPU_CACHE_BYTES
 from lit_rlhf.engines.vllm_options import automatic_share
 from lit_rlhf.models.pass_memory import FP32, PassMemory
 from lit_rlhf.models.sizes import ModelSize
-from lit_rlhf.models.sizing import PassSizes, largest_sizes
+from lit_rlhf.models.sizing import PassSizes, largest_sizes, least_sizes, tokens_to_fill_pipeline
 
 GPU_RUNTIME = 1.5 * GIB  # CUDA's context, NCCL's buffers and workspaces
 PROCESS_RUNTIME = 0.6 * GIB  # Python with torch and transformers
@@ -41,7 +41,26 @@ class Estimate:
 
 
 def estimate_memory(setup: Setup) -> Estimate:
-    """For `Setup.of(module, data, trainer, Machine(gpu=80 * GIB))`, or one changed with `dataclasses.replace`."""
+    """For `Setup.of(module, data, trainer, Machine(gpu=80 * GIB))`, or one changed with `dataclasses.replace`.
+
+    Under pipeline parallel, each figure is that of the stage where it is tightest.
+    """
+    on_cpu, given = setup.machine.gpu is None, (setup.micro_batch_tokens, setup.logit_chunk_tokens)
+    total = setup.machine.gpu or (setup.machine.host or math.inf) / setup.ranks_per_node
+    room = total - max(sum(_beside_passes(stage).values()) for stage in setup.stages)
+    sizes = least_sizes([largest_sizes(_networks(stage), room, on_cpu, *given) for stage in setup.stages])
+    stages = [estimate_stage(stage, sizes) for stage in setup.stages]
+    return Estimate(
+        sampling=max((each.sampling for each in stages), key=lambda parts: sum(parts.values()) - parts.get("vLLM", 0)),
+        training=max((each.training for each in stages), key=lambda parts: sum(parts.values())),
+        offloaded=max(each.offloaded for each in stages),
+        snapshots=max(each.snapshots for each in stages),
+        least=(min if on_cpu else max)(each.least for each in stages),  # on a CPU, the stages may share a node
+        sizes=sizes,
+    )
+
+
+def estimate_stage(setup: Setup, sizes: PassSizes) -> Estimate:
     on_gpu, engine = setup.machine.gpu is not None, setup.engine
     state, trained = _state(setup), [_trained(setup, model) for model in filter(None, (setup.policy, setup.critic))]
     gradients = {"gradients": FP32 * max(trained)}  # one network's are freed before the other's are made
@@ -49,15 +68,11 @@ def estimate_memory(setup: Setup) -> Estimate:
     parks = on_gpu and engine is not None and engine.offload_trainer and not offloads
     parked = {part: size for part, size in state.items() if part != "reward models"}
     resident = {} if offloads else state
-    at_rest, at_work = _engine(setup)
-    runtime = {"runtime": GPU_RUNTIME if on_gpu else PROCESS_RUNTIME}
 
-    sampling = {part: size for part, size in resident.items() if not (parks and part in parked)} | at_work | runtime
-    training = resident | at_rest | runtime
+    sampling = {part: size for part, size in resident.items() if not (parks and part in parked)}
+    sampling |= _engine(setup)[1] | _runtime(setup)
+    training = _beside_passes(setup) | _passes(setup, sizes)
     sharing = 1 if on_gpu else setup.ranks_per_node
-    room = (setup.machine.gpu or setup.machine.host or math.inf) / sharing - sum(training.values())
-    sizes = largest_sizes(_networks(setup), room, not on_gpu, setup.micro_batch_tokens, setup.logit_chunk_tokens)
-    training |= _passes(setup, sizes)
     on_host = state | gradients if offloads else parked if parks else {}
     return Estimate(
         sampling={part: size * sharing for part, size in sampling.items() if size},
@@ -76,6 +91,15 @@ def vllm_need(setup: Setup) -> float:
     return numbers * _vllm_itemsize(setup) / (setup.engine.ranks_per_replica if setup.engine else 1)
 
 
+def _beside_passes(setup: Setup) -> Parts:
+    offloads = setup.machine.gpu is not None and setup.grid.cpu_offload
+    return ({} if offloads else _state(setup)) | _engine(setup)[0] | _runtime(setup)
+
+
+def _runtime(setup: Setup) -> Parts:
+    return {"runtime": PROCESS_RUNTIME if setup.machine.gpu is None else GPU_RUNTIME}
+
+
 def _state(setup: Setup) -> Parts:
     """What lasts from one iteration to the next."""
     grid = setup.grid
@@ -91,27 +115,32 @@ def _state(setup: Setup) -> Parts:
     if setup.teacher:
         state["teacher"] = frozen_bytes * _shard(setup, setup.teacher)
     scorers = sum(model.parameters for model, _ in setup.reward_models)
-    return state | {"reward models": frozen_bytes * scorers / (_shard_size(setup) * grid.tensor_size)}
+    return state | {
+        "reward models": frozen_bytes * scorers / (_shard_size(setup) * grid.tensor_size * grid.pipeline_size)
+    }
 
 
 def _shard_size(setup: Setup) -> int:
-    return setup.grid.shard_size or setup.ranks // setup.grid.tensor_size
+    return setup.grid.shard_size or setup.ranks // (setup.grid.tensor_size * setup.grid.pipeline_size)
 
 
 def _shard(setup: Setup, model: ModelSize) -> float:
     """The parameters that a rank holds."""
-    return (model.outer + (model.parameters - model.outer) / setup.grid.tensor_size) / _shard_size(setup)
+    part = setup.part_of(model)
+    return (part.outer - part.borrowed + (part.parameters - part.outer) / setup.grid.tensor_size) / _shard_size(setup)
 
 
 def _trained(setup: Setup, model: ModelSize) -> float:
-    return setup.lora_rank * model.adapters_per_rank / _shard_size(setup) if setup.lora_rank else _shard(setup, model)
+    adapters = setup.lora_rank * setup.part_of(model).adapters_per_rank
+    return adapters / _shard_size(setup) if setup.lora_rank else _shard(setup, model)
 
 
 def _networks(setup: Setup) -> list[PassMemory]:
     # `check` may plan for GPUs from a machine that has none.
     grid = replace(setup.grid, device=torch.device("cuda")) if setup.machine.gpu else setup.grid
+    options = grid, setup.gradient_checkpointing, not setup.lora_rank
     return [
-        PassMemory(model, grid, setup.gradient_checkpointing, not setup.lora_rank, FP32 * _trained(setup, model))
+        PassMemory(setup.part_of(model), *options, FP32 * _trained(setup, model), setup.stage)
         for model in filter(None, (setup.policy, setup.critic))
     ]
 
@@ -120,16 +149,17 @@ def _passes(setup: Setup, sizes: PassSizes) -> Parts:
     """The fullest moment of any pass. Working copies count as far as they add to the other two parts' own peaks."""
     grid, itemsize, networks = setup.grid, setup.grid.dtype.itemsize, _networks(setup)
     update, rollout = (_micro_batch(setup, sizes, setup.responses / parts) for parts in (setup.updates, 1))
-    peaks = [network.updating(update.tokens, update.chunk_tokens, update.is_one_of_many) for network in networks]
+    peaks = [network.updating(*update) for network in networks]
     peaks += [network.evaluating(rollout.tokens, rollout.chunk_tokens) for network in networks]
     if setup.teacher:
-        peaks.append(PassMemory(setup.teacher, grid, False, False, 0).evaluating(rollout.tokens, rollout.chunk_tokens))
+        teacher = PassMemory(setup.part_of(setup.teacher), grid, False, False, 0)
+        peaks.append(teacher.evaluating(rollout.tokens, rollout.chunk_tokens))
     for model, batch in setup.reward_models:
         scored = min(batch, math.ceil(setup.responses / setup.ranks)) * setup.longest
         peaks.append(itemsize * (scored * model.live_in_a_layer + (model.outer + 2 * model.block) * grid.is_sharded))
 
     gradients = max(network.gradients_on_device for network in networks)
-    activations = max(network.activations(update.tokens, update.chunk_tokens) for network in networks)
+    activations = max(each.activations(*update) for each in networks)
     activations = min(activations, max(peaks) - gradients)
     return {"gradients": gradients, "activations": activations, "working copies": max(peaks) - gradients - activations}
 
@@ -142,11 +172,14 @@ class _MicroBatch(NamedTuple):
 
 def _micro_batch(setup: Setup, sizes: PassSizes, responses: float) -> _MicroBatch:
     """The largest that a rank gets, when all share so many responses."""
-    rows, parts = math.ceil(responses / (setup.ranks // setup.grid.team_size)), setup.grid.sequence_size
+    rows, parts = math.ceil(responses / (setup.ranks // setup.grid.replica_size)), setup.grid.sequence_size
     with_logits = rows * setup.response_tokens / parts
     own = with_logits + math.ceil(rows / setup.samples_per_prompt) * setup.prompt_tokens / parts
     together = setup.samples_per_prompt if setup.engine is None else 1  # a pair is never parted
-    tokens = min(max(sizes.micro_batch_tokens, together * setup.longest / parts), own)
+    budget: float = sizes.micro_batch_tokens
+    if setup.grid.pipeline_size > 1:
+        budget = min(budget, tokens_to_fill_pipeline(own * parts, setup.grid) / parts)
+    tokens = min(max(budget, together * setup.longest / parts), own)
     return _MicroBatch(tokens, min(sizes.logit_chunk_tokens, with_logits), tokens < own)
 
 

@@ -1,7 +1,7 @@
 """A run and its machine, reduced to the numbers that memory depends on."""
 
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import psutil
@@ -72,6 +72,7 @@ class Setup:
     response_tokens: int
     snapshot_copies: int  # of the trained weights, in Rollback's snapshots
     teacher: ModelSize | None = None
+    stage: int = 0  # of the pipeline, whose ranks are meant
 
     @classmethod
     def of(cls, module: Module, data: Data, trainer: Trainer, machine: Machine | None = None) -> Self:
@@ -105,6 +106,13 @@ class Setup:
     @property
     def ranks(self) -> int:
         return self.ranks_per_node * self.nodes
+
+    @property
+    def stages(self) -> list[Self]:
+        return [replace(self, stage=stage) for stage in range(self.grid.pipeline_size)]
+
+    def part_of(self, model: ModelSize) -> ModelSize:
+        return model.on_stage(self.stage, self.grid.pipeline_size)
 
     @property
     def longest(self) -> int:

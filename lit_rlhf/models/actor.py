@@ -33,7 +33,7 @@ class Actor(Network):
         with self._inspecting(lora):
             self.head_is_separable = self._probe_head()
             self.packing = Packing.probe(self.backbone, None if self.head_is_separable else self._all_logprobs)
-            self._unsplit_logprobs = self._logprobs_of_probe() if grid.team_size > 1 else None
+            self._unsplit_logprobs = self._logprobs_of_probe() if grid.replica_size > 1 else None
 
     @property
     def transformer(self) -> PreTrainedModel:
@@ -53,6 +53,8 @@ class Actor(Network):
     ) -> Any:
         """`TokenStats` of [B, T]; or, for a reference that lends them to an exact KL, its `LazyLogits`."""
         layout = self._lay_out(sequences)
+        if (blank := self._hand_on(layout, sequences)) is not None:
+            return TokenStats(*[blank] * len(TokenStats._fields))
         with self._computing(sequences):
             logits = self._factored_logits(layout) if self.head_is_separable else self._full_logits(layout)
         logits = replace(logits, temperature=temperature)
@@ -62,7 +64,7 @@ class Actor(Network):
             # FSDP2 frees the gathered head when this pass ends.
             weight, bias = (None if part is None else part.clone() for part in (logits.weight, logits.bias))
             return replace(logits, weight=weight, bias=bias)
-        targets = layout.select(sequences.targets(self.lm.device))
+        targets = layout.select(sequences.targets(layout.read_at.device))
         mask = SamplingMask(truncation, targets, sequences.kept_in(layout)) if truncation else None
         stats = token_stats(logits, targets, self.chunk_tokens, reference, mask)
         return TokenStats(*(self._by_response(stat, layout, sequences) for stat in stats))
@@ -75,7 +77,7 @@ class Actor(Network):
         if unsplit is not None and not agree(self._logprobs_of_probe(), unsplit, tolerance):
             raise UsageError(
                 f"Split over ranks, {self.source.name} gives other log-probs than whole. "
-                "Set tensor_parallel_size and sequence_parallel_size to 1."
+                "Set tensor_parallel_size, sequence_parallel_size and pipeline_parallel_size to 1."
             )
 
     def _factored_logits(self, layout: Layout) -> LazyLogits:
@@ -94,7 +96,7 @@ class Actor(Network):
     @torch.no_grad()
     @exact_products()
     def _logprobs_of_probe(self) -> Tensor:
-        return self(PROBE).logprobs
+        return self._read_once(lambda sequences: self(sequences).logprobs, PROBE)
 
     @torch.no_grad()
     def _probe_head(self) -> bool:

@@ -43,6 +43,8 @@ class Critic(Network):
     def forward(self, sequences: Sequences) -> Tensor:
         """[B, T]"""
         layout = self._lay_out(sequences)
+        if (blank := self._hand_on(layout, sequences)) is not None:
+            return blank
         with self._computing(sequences):
             states = hidden_states(self.backbone, layout)
         values = linear(states.float(), self.head.weight.float(), self.head.bias.float())[:, 0]

@@ -1,8 +1,9 @@
 """What the actor and the critic share: a transformer that may be packed, adapted and spread over ranks."""
 
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -11,8 +12,10 @@ from transformers import PreTrainedModel
 
 from lit_rlhf.errors import UsageError
 from lit_rlhf.host import ModelSource
+from lit_rlhf.models.cuts import Cuts
 from lit_rlhf.models.experts import cast_experts
 from lit_rlhf.models.flops import Flops
+from lit_rlhf.models.itinerary import Call, Itinerary, followed, through_stages
 from lit_rlhf.models.layout import Layout, Sequences
 from lit_rlhf.models.loading import backbone_of, load_skeleton
 from lit_rlhf.models.lora import Lora
@@ -22,10 +25,12 @@ from lit_rlhf.models.onednn import restore_products, speed_up_products
 from lit_rlhf.models.packing import Packing, obstacle_by_design
 from lit_rlhf.models.recompute import recomputing_cheap_activations
 from lit_rlhf.models.sequence_parallel import assemble
+from lit_rlhf.models.stage import Stage
 from lit_rlhf.models.tensor_parallel import check_tensor_parallel, tensor_plan
 from lit_rlhf.parallel.fsdp import whole
 from lit_rlhf.parallel.grid import ONE_PROCESS, Grid
-from lit_rlhf.parallel.sharding import blocks, place
+from lit_rlhf.parallel.pipeline import Relay
+from lit_rlhf.parallel.sharding import blocks, place, prefetch_in_order
 from lit_rlhf.parallel.staging import readable
 
 
@@ -36,6 +41,7 @@ class Network(nn.Module):
         super().__init__()
         self.source = source
         self.grid = ONE_PROCESS  # until it is placed
+        self.stage: Stage | None = None  # under pipeline parallel
         self._flops_done, self._recomputes_by_itself = 0.0, False
 
     @property
@@ -50,7 +56,16 @@ class Network(nn.Module):
                 f"sequence_parallel_size must be 1, as {self.source.name} cannot be packed without a mask."
             )
         self.packing = self.packing.with_flash(backbone.config, grid.device, grid.dtype)
-        place_model(self, grid, tensor_plan(backbone) if grid.tensor_size > 1 else None)
+        plan = tensor_plan(backbone) if grid.tensor_size > 1 else None
+        if grid.pipeline_size == 1:
+            place_model(self, grid, plan)
+        else:
+            cuts = Cuts(self, self.transformer, grid.pipeline_size)
+            with readable(self.transformer), exact_products():
+                cuts.probe()
+            self.stage = Stage(cuts, self.transformer, grid)
+            place_model(self, grid, plan, self.stage.absent)
+            prefetch_in_order(self, self.stage.layers)  # type: ignore[arg-type]
         self.grid = grid
 
     def checkpoint_activations(self) -> None:
@@ -85,7 +100,7 @@ class Network(nn.Module):
     def _computing(self, sequences: Sequences) -> Iterator[None]:
         """Around the transformer's forward pass."""
         passes = 1 + self._backward_cost * torch.is_grad_enabled()
-        self._flops_done += passes * self.flops(sequences) / self.grid.team_size
+        self._flops_done += passes * self.flops(sequences) / self.grid.replica_size
         embedding = self.transformer.get_input_embeddings()
         adds_rows = self.grid.device.type == "cpu" and not self.grid.is_sharded and isinstance(embedding, nn.Embedding)
         is_plain = torch.is_grad_enabled() and not self._recomputes_by_itself
@@ -93,12 +108,32 @@ class Network(nn.Module):
             self.grid.autocast(),
             recomputing_cheap_activations() if is_plain else nullcontext(),
             _adding_rows(embedding) if adds_rows else nullcontext(),
+            nullcontext() if self.stage is None else self.stage.running(cast(Relay, followed()).take()),
         ):
             yield
 
+    def _hand_on(self, layout: Layout, sequences: Sequences) -> Tensor | None:
+        """Where the result is left to a later stage: run this one, and return zeros of [B, T]."""
+        if self.stage is None:
+            return None
+        shape, way = (len(sequences.responses), sequences.width), followed()
+        if isinstance(way, Itinerary):
+            way.calls.append(Call(self.stage, self._lay_out, torch.is_grad_enabled()))
+            return torch.zeros(shape, device=self.grid.device)
+        if self.grid.is_last_stage:
+            return None
+        with self._computing(sequences):
+            states = self.stage.cuts.until_cut(layout)
+        return way.hand_on(states, shape)
+
+    def _read_once(self, read: Callable[[Sequences], Tensor], sequences: Sequences) -> Tensor:
+        """Outside the runner, with no gradient. Every rank must call it."""
+        return read(sequences) if self.stage is None else through_stages(read, sequences, self.grid)
+
     def _lay_out(self, sequences: Sequences) -> Layout:
         mesh = self.grid.sequence_mesh if self.grid.sequence_size > 1 else None
-        return self.packing.lay_out(sequences, self.transformer, mesh)
+        # A later stage's first weight is a layer's, which FSDP2 has yet to fetch and cast.
+        return self.packing.lay_out(sequences, self.transformer, mesh, self.grid if self.stage else None)
 
     def _by_response(self, flat: Tensor, layout: Layout, sequences: Sequences) -> Tensor:
         """One number for each token that this rank read -> [B, T]"""
@@ -117,9 +152,14 @@ def _adding_rows(embedding: nn.Embedding) -> Iterator[None]:
         embedding.sparse = False
 
 
-def place_model(model: nn.Module, grid: Grid, plan: Mapping[nn.Module, ParallelStyle] | None = None) -> None:
+def place_model(
+    model: nn.Module,
+    grid: Grid,
+    plan: Mapping[nn.Module, ParallelStyle] | None = None,
+    absent: Collection[nn.Module] = (),
+) -> None:
     """Put any model on its devices, with the fastest products there."""
-    place(model, grid, plan)
+    place(model, grid, plan, absent)
     if grid.dtype != torch.float32 and not grid.is_sharded:  # FSDP2 casts the weights that it gathers
         cast_experts(model, grid.dtype)
     if grid.device.type == "cpu":
@@ -130,13 +170,15 @@ def place_model(model: nn.Module, grid: Grid, plan: Mapping[nn.Module, ParallelS
 
 def check_network(source: ModelSource, grid: Grid, lora: Lora | None) -> None:
     """Refuse, without loading weights, a model that cannot be split or adapted in this way."""
-    if grid.team_size == 1 and lora is None:
+    if grid.replica_size == 1 and lora is None:
         return
     skeleton = load_skeleton(source)
     if grid.tensor_size > 1:
         check_tensor_parallel(backbone_of(skeleton), grid.tensor_size)
     if grid.sequence_size > 1 and (obstacle := obstacle_by_design(backbone_of(skeleton))):
         raise UsageError(f"sequence_parallel_size must be 1 for {skeleton.config.model_type}, as {obstacle}.")
+    if grid.pipeline_size > 1:
+        Cuts(skeleton, skeleton, grid.pipeline_size)
     if lora is not None:
         lora.peft_config(skeleton)
 

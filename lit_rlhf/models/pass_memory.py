@@ -22,6 +22,7 @@ class PassMemory:
     gradient_checkpointing: bool
     trains_all: bool  # or else only adapters
     gradients: float  # this rank's shards of them
+    stage: int = 0  # of the pipeline, whose part `model` is
 
     def updating(self, tokens: float, chunk_tokens: float, accumulates: bool = True) -> float:
         """The peak of a forward and backward pass. Unless it `accumulates`, there is no gradient before it."""
@@ -35,6 +36,7 @@ class PassMemory:
         earlier = gradients * accumulates
         # The embedding, the head and its gradient stay whole throughout, and the next block is fetched ahead.
         whole = itemsize * (model.outer + learns * model.head + block)
+        whole += learns * 2 * FP32 * model.borrowed + (waiting := self._in_flight(tokens, accumulates))
         at_the_head = whole + learns * model.head * (FP32 - itemsize)  # where its gradient adds up in fp32
         # A block has its weights and gradient, and the gradient of the one before is being reduced in fp32.
         at_a_block = whole + block * (itemsize + learns * (itemsize + FP32))
@@ -44,7 +46,7 @@ class PassMemory:
             earlier + at_the_head + self._at_the_head(tokens, chunk_tokens),
             earlier + at_a_block + self._at_a_layer(tokens, model.layers),  # the last layer, which goes first
             gradients + at_a_block + self._at_a_layer(tokens, 1),
-            gradients + at_the_embedding * learns,
+            gradients + at_the_embedding * learns + waiting,
             gradients + model.outer * (itemsize + (FP32 if learns else itemsize)),  # the rest is reduced, or gathered
         )
 
@@ -55,9 +57,10 @@ class PassMemory:
         at_the_head = self._stream_itemsize * tokens * model.width + self.logits(min(chunk_tokens, tokens))
         return weights + max(itemsize * tokens * model.live_in_a_layer / self.grid.tensor_size, at_the_head)
 
-    def activations(self, tokens: float, chunk_tokens: float) -> float:
+    def activations(self, tokens: float, chunk_tokens: float, accumulates: bool = True) -> float:
         """At their own peak in an update, logits included."""
-        return max(self._at_the_head(tokens, chunk_tokens), self._at_a_layer(tokens, self.model.layers))
+        own = max(self._at_the_head(tokens, chunk_tokens), self._at_a_layer(tokens, self.model.layers))
+        return own + self._in_flight(tokens, accumulates)
 
     def logits(self, chunk_tokens: float) -> float:
         return _LOGIT_COPIES * FP32 * chunk_tokens * self.model.vocabulary * bool(self.model.head)
@@ -66,6 +69,12 @@ class PassMemory:
     def gradients_on_device(self) -> float:
         """Under hybrid sharding they add up there, offloaded or not, until they cross between the copies."""
         return 0 if self.grid.cpu_offload and not self.grid.shard_size else self.gradients
+
+    def _in_flight(self, tokens: float, accumulates: bool) -> float:
+        """A stage runs a forward pass for each later one before its first backward pass. And states are on the way."""
+        others = (self.grid.pipeline_size - 1 - self.stage) * accumulates
+        on_the_way = 2 * self._itemsize * tokens * self.model.width * (self.grid.pipeline_size > 1)
+        return others * self._kept(tokens, self.model.layers) + on_the_way
 
     def _at_the_head(self, tokens: float, chunk_tokens: float) -> float:
         """The final norm keeps its input and gives its output, which then gets a gradient."""

@@ -34,6 +34,8 @@ class RewardModel(Network):
     def forward(self, sequences: Sequences) -> Tensor:
         """The score of the text before each response token. [B, T]"""
         layout, head = self._lay_out(sequences), self.lm.score
+        if (blank := self._hand_on(layout, sequences)) is not None:
+            return blank
         with self._computing(sequences):
             states = hidden_states(backbone_of(self.lm), layout)
         scores = linear(states.float(), head.weight.float(), None if head.bias is None else head.bias.float())

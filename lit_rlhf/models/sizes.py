@@ -1,6 +1,6 @@
 """What a model's memory depends on."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from torch import nn
@@ -31,6 +31,7 @@ class ModelSize:
     normed_width: int  # of all that a layer's norms take in, for a token
     eager_heads: int  # those that hold a matrix of scores, as fused attention and ours do not
     has_plain_norms: bool = False  # which `shorten_norms` takes
+    borrowed: int = 0  # of the outer ones, those that another stage of a pipeline keeps
 
     @classmethod
     def of(cls, source: ModelSource, lora_targets: tuple[str, ...] = (), with_head: bool = True) -> Self:
@@ -71,6 +72,34 @@ class ModelSize:
             eager_heads=heads if text._attn_implementation == "eager" and obstacle_by_design(model) else 0,
             has_plain_norms=any(plain_norms(model)),
         )
+
+    def layers_by_stage(self, stages: int) -> list[int]:
+        """Each stage of a pipeline gets one, and the rest go one by one to whichever has the fewest weights."""
+        counts, outer = [1] * stages, [self._outer_on(stage, stages) for stage in range(stages)]
+        for _ in range(self.layers - stages):
+            # Of equal ones the latest, which holds the activations of the fewest micro-batches.
+            counts[min(reversed(range(stages)), key=lambda at: outer[at] + counts[at] * self.block)] += 1
+        return counts
+
+    def on_stage(self, stage: int, stages: int) -> Self:
+        """The part that this stage computes with. On the last one, a tied head is only borrowed."""
+        if stages == 1:
+            return self
+        layers, outer, is_last = self.layers_by_stage(stages)[stage], self._outer_on(stage, stages), stage == stages - 1
+        return replace(
+            self,
+            parameters=outer + round(layers * self.block),
+            outer=outer,
+            is_tied=False,
+            head=self.head * is_last,
+            borrowed=self.head * (is_last and self.is_tied),
+            adapters_per_rank=self.adapters_per_rank * layers // self.layers,
+            layers=layers,
+        )
+
+    def _outer_on(self, stage: int, stages: int) -> int:
+        embeddings = self.outer if self.is_tied else self.outer - self.head
+        return embeddings * (stage == 0) + self.head * (stage == stages - 1)
 
     @property
     def block(self) -> float:

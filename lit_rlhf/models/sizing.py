@@ -1,5 +1,6 @@
 """Sizes the micro-batch and the chunks of logits by the memory that the device has free."""
 
+import math
 import socket
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -12,10 +13,12 @@ from lit_rlhf.models.pass_memory import PassMemory
 from lit_rlhf.models.sizes import ModelSize
 from lit_rlhf.parallel import ranks
 from lit_rlhf.parallel.fsdp import local
+from lit_rlhf.parallel.grid import Grid
 from lit_rlhf.room import free_memory
 
 _USABLE = 0.85  # of the free memory; the rest is for the allocator's gaps and the estimate's error
 _FOR_LOGITS = 0.25  # of what is left for activations
+_FIXED_COST_TOKENS = 1024  # a guess at how many take as long as what a pass spends on its weights, whatever its size
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,20 @@ def size_passes(
     passes = [_pass_memory(network, gradient_checkpointing) for network in networks]
     room = _least_over_ranks(free_bytes(device), node_shares_it=device.type == "cpu")
     sizes = largest_sizes(passes, room, device.type == "cpu", micro_batch_tokens, logit_chunk_tokens)
-    return ranks.gather(lambda: sizes)[0]  # rank 0 has the largest of uneven shards
+    return least_sizes(ranks.gather(lambda: sizes))  # stages differ, and so do uneven shards
+
+
+def least_sizes(sizes: Sequence[PassSizes]) -> PassSizes:
+    return PassSizes(min(each.micro_batch_tokens for each in sizes), min(each.logit_chunk_tokens for each in sizes))
+
+
+def tokens_to_fill_pipeline(tokens: float, grid: Grid) -> int:
+    """The fastest size for the micro-batches of a replica's `tokens`.
+
+    Stages idle while the first one goes in and the last comes out, but each one more has a fixed cost. The time
+    is (tokens / size + stages − 1) × (size + fixed cost), which is least at this size.
+    """
+    return math.ceil(math.sqrt(tokens * _FIXED_COST_TOKENS * grid.sequence_size / (grid.pipeline_size - 1)))
 
 
 def largest_sizes(
@@ -88,7 +104,10 @@ def _pass_memory(network: Network, gradient_checkpointing: bool) -> PassMemory:
     model, grid = network.transformer, network.grid
     gradients = sum(local(weight.detach()).nbytes for weight in network.parameters() if weight.requires_grad)
     trains_all = model.get_input_embeddings().weight.requires_grad
-    return PassMemory(ModelSize.of_model(model), grid, gradient_checkpointing, trains_all, gradients)
+    size = (
+        network.stage.cuts.size.on_stage(grid.stage, grid.pipeline_size) if network.stage else ModelSize.of_model(model)
+    )
+    return PassMemory(size, grid, gradient_checkpointing, trains_all, gradients, grid.stage)
 
 
 def _halved_until(fits: Callable[[int], bool], tokens: int, floor: int) -> int:

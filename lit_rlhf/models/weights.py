@@ -14,6 +14,7 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from lit_rlhf.host import Adapter, LoraFactors, NamedWeights, Weights
 from lit_rlhf.models.lora import adapted_layers, adapter_rank, factors, weight_change
+from lit_rlhf.models.stage import Stage
 from lit_rlhf.parallel import ranks
 from lit_rlhf.parallel.fsdp import distinct_state, whole
 
@@ -48,17 +49,29 @@ class ModelWeights:
         return replace(self, merges=False)
 
     def lora_factors(self) -> LoraFactors:
-        return {name: factors(layer) for name, layer in adapted_layers(self.model).items()}
+        def gather(name: str, down: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+            return self._spread(down, name), self._spread(up, name)
+
+        layers = adapted_layers(self.model).items()
+        return {name: gather(f"{name}.base_layer.weight", *factors(layer)) for name, layer in layers}
 
     def _base_state(self) -> dict[str, Tensor]:
-        return {name: tensor for name, tensor in distinct_state(self.model).items() if ".lora_" not in name}
+        """Under pipeline parallel, with blanks for the weights of the other stages."""
+        stage = Stage.of(self.model)
+        state = (stage.blanks if stage else {}) | distinct_state(self.model)
+        return {name: tensor for name, tensor in state.items() if ".lora_" not in name}
+
+    def _spread(self, tensor: Tensor, name: str) -> Tensor:
+        stage = Stage.of(self.model)
+        return stage.spread(tensor, name) if stage else tensor
 
     def _entries(self) -> Iterator[tuple[str, Callable[[], Tensor]]]:
         layers = adapted_layers(self.model) if self.merges else {}
         adapted, state = {f"{name}.base_layer.weight": layer for name, layer in layers.items()}, self._base_state()
 
         def gather(name: str) -> Tensor:
-            return whole(state[name]) + weight_change(adapted[name]) if name in adapted else whole(state[name])
+            weight = whole(state[name])
+            return self._spread(weight + weight_change(adapted[name]) if name in adapted else weight, name)
 
         return ((_plain(name), partial(gather, name)) for name in state)
 

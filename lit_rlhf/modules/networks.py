@@ -100,6 +100,10 @@ class Networks(LightningModule):
             gc.collect()  # an earlier run's module and trainer hold each other, and their weights are still there
         self.check_networks(self.grid)
 
+    def teardown(self, stage: str) -> None:
+        if self.grid.pipeline_size > 1:  # or a later module's norms would be summed over these stages
+            activate(ONE_PROCESS)
+
     def configure_model(self) -> None:
         with torch.device("cpu"):  # Lightning has made its device the default, which transformers takes as an order
             self._build_networks()

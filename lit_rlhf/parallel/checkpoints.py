@@ -138,7 +138,9 @@ class FolderCheckpoints(Strategy):
         tensors = checkpoint.pop("state_dict")
         moments = {name: value for each in checkpoint.pop("optimizer_states", []) for name, value in each.items()}
         tensors |= {name: value for name, value in moments.items() if isinstance(value, Tensor)}
-        checkpoint["optimizer_numbers"] = {name: value for name, value in moments.items() if name not in tensors}
+        numbers = {name: value for name, value in moments.items() if name not in tensors}
+        # Each stage of a pipeline has its own.
+        checkpoint["optimizer_numbers"] = {name: value for own in ranks.collect(numbers) for name, value in own.items()}
         checkpoint["scheduled_groups"] = [
             group_settings(each.scheduler.optimizer) for each in self.lr_scheduler_configs
         ]

@@ -8,11 +8,12 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.nn.utils import get_total_norm
 
+from lit_rlhf.parallel.grid import active_grid
 from lit_rlhf.protocols import HasConstantWeights
 
 
 def whole(tensor: Tensor) -> Tensor:
-    """The full tensor. Gathering a sharded one is a collective."""
+    """The full tensor. Gathering a sharded one is a collective of the ranks that hold it."""
     if not isinstance(tensor, DTensor):
         return tensor
     return tensor.to(tensor.device_mesh.device_type).full_tensor()  # type: ignore[attr-defined]
@@ -47,5 +48,6 @@ def by_layout(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
 
 
 def total_norm(tensors: Iterable[Tensor]) -> Tensor:
-    """The 2-norm over all of `tensors`, the same on every rank."""
-    return get_total_norm([whole(get_total_norm(group)) for group in by_layout(tensors)])
+    """The 2-norm over all of `tensors`, the same on every rank. Under pipeline parallel, over every stage's."""
+    norm, grid = get_total_norm([whole(get_total_norm(group)) for group in by_layout(tensors)]), active_grid()
+    return norm if grid.pipeline_size == 1 else grid.sum_over_stages(norm.double().square()).sqrt().float()

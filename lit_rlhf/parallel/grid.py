@@ -7,6 +7,8 @@ from functools import cached_property
 from typing import Any
 
 import torch
+import torch.distributed as dist
+from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from lit_rlhf.errors import UsageError, require_positive
@@ -17,7 +19,8 @@ from lit_rlhf.parallel import ranks
 class Grid:
     """Neighbouring ranks split each matrix, the next ones each row of tokens, and the rest the responses.
 
-    FSDP2 shards over all that is not tensor parallel. Asking for a mesh the first time is a collective.
+    Each stage of a pipeline is a run of ranks that is laid out so, which keeps its heavy traffic within a node.
+    FSDP2 shards over all of a stage that is not tensor parallel. Asking for a mesh the first time is a collective.
     """
 
     device: torch.device = torch.device("cpu")  # noqa: RUF009
@@ -28,27 +31,72 @@ class Grid:
     shard_size: int | None = None  # ranks that FSDP2 shards one copy over; by default all that it can
     cpu_offload: bool = False
     timeout: timedelta = timedelta(hours=1)
+    pipeline_size: int = 1
 
     def __post_init__(self) -> None:
         require_positive(tensor_parallel_size=self.tensor_size, sequence_parallel_size=self.sequence_size)
-        require_positive(shard_size=self.shard_size)
+        require_positive(pipeline_parallel_size=self.pipeline_size, shard_size=self.shard_size)
 
     @property
     def team_size(self) -> int:
         """Neighbouring ranks that work on the same responses."""
         return self.tensor_size * self.sequence_size
 
+    @property
+    def replica_size(self) -> int:
+        """All ranks that do: a team on each stage."""
+        return self.team_size * self.pipeline_size
+
+    @property
+    def replicas(self) -> int:
+        return ranks.world_size() // self.replica_size
+
+    def replica_of(self, rank: int) -> int:
+        return rank // self.team_size % self.replicas
+
+    @property
+    def speakers(self) -> range:
+        """For each replica, a rank that has its results."""
+        return range(ranks.world_size() - self._stage_size, ranks.world_size(), self.team_size)
+
+    @property
+    def stage(self) -> int:
+        return ranks.rank() // self._stage_size
+
+    @property
+    def is_first_stage(self) -> bool:
+        return self.stage == 0
+
+    @property
+    def is_last_stage(self) -> bool:
+        return self.stage == self.pipeline_size - 1
+
     def require_fit(self, world_size: int) -> None:
         for option, size in (("sequence_parallel_size", self.sequence_size), ("shard_size", self.shard_size or 1)):
-            if world_size % (self.tensor_size * size):
-                sizes = {"tensor_parallel_size": self.tensor_size, option: size}
+            if world_size % (self.pipeline_size * self.tensor_size * size):
+                sizes = {"pipeline_parallel_size": self.pipeline_size, "tensor_parallel_size": self.tensor_size}
+                sizes[option] = size
                 layout = " × ".join(f"{name} {value}" for name, value in sizes.items() if value > 1)
                 raise UsageError(f"{layout} does not divide the {world_size} ranks (devices × num_nodes).")
 
     def without_teams(self) -> "Grid":
         """For a model that FSDP2 alone is to shard, over as many ranks."""
-        shard_size = self.shard_size and self.shard_size * self.tensor_size
-        return self if self.team_size == 1 else replace(self, tensor_size=1, sequence_size=1, shard_size=shard_size)
+        shard_size = self.shard_size and self.shard_size * self.tensor_size * self.pipeline_size
+        plain = replace(self, tensor_size=1, sequence_size=1, pipeline_size=1, shard_size=shard_size)
+        return self if self.replica_size == 1 else plain
+
+    def from_stage(self, stage: int, tensor: Tensor) -> Tensor:
+        """That stage's tensor, on all. Of the others' only the shape and the type count."""
+        if stage != self.stage:
+            tensor = torch.empty(tensor.shape, dtype=tensor.dtype, device=self.device)
+        tensor = tensor.to(self.device).contiguous()
+        dist.broadcast(tensor, group=self.pipeline_group, group_src=stage)
+        return tensor
+
+    def sum_over_stages(self, tensor: Tensor) -> Tensor:
+        total = tensor.to(self.device, copy=True)
+        dist.all_reduce(total, group=self.pipeline_group)
+        return total
 
     def autocast(self) -> AbstractContextManager[Any]:
         """Around a model's forward pass. A sharded model needs none: FSDP2 casts the weights that it gathers."""
@@ -56,7 +104,8 @@ class Grid:
 
     @property
     def fsdp_mesh(self) -> DeviceMesh:
-        return self._by_weights["replicate", "shard"] if self._by_weights.size(0) > 1 else self._by_weights["shard"]
+        mesh = self._by_weights
+        return mesh["replicate", "shard"] if mesh["replicate"].size() > 1 else mesh["shard"]
 
     @property
     def tensor_mesh(self) -> DeviceMesh:
@@ -68,14 +117,25 @@ class Grid:
         return self._mesh(team=teams, sequence=self.sequence_size, tensor=self.tensor_size)["sequence"]
 
     @cached_property
+    def pipeline_group(self) -> dist.ProcessGroup:
+        group = self._by_weights.get_group("stage")
+        dist.all_reduce(torch.zeros(1, device=self.device), group=group)  # NCCL's first call in a group needs all of it
+        return group
+
+    @cached_property
     def world_mesh(self) -> DeviceMesh:
         return self._mesh(world=ranks.world_size())
 
+    @property
+    def _stage_size(self) -> int:
+        return ranks.world_size() // self.pipeline_size
+
     @cached_property
     def _by_weights(self) -> DeviceMesh:
-        data_size = ranks.world_size() // self.tensor_size
+        data_size = self._stage_size // self.tensor_size
         shard_size = self.shard_size or data_size
-        return self._mesh(replicate=data_size // shard_size, shard=shard_size, tensor=self.tensor_size)
+        copies = data_size // shard_size
+        return self._mesh(stage=self.pipeline_size, replicate=copies, shard=shard_size, tensor=self.tensor_size)
 
     def _mesh(self, **sizes: int) -> DeviceMesh:
         mesh = init_device_mesh(self.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))

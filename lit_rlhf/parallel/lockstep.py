@@ -28,6 +28,7 @@ class Lockstep:
         self._roots = [network for network in networks if isinstance(network, FSDPModule)]
         self._passes = self._joined = self._to_skip = 0
         self._all_reduced: list[FSDPModule] = []
+        self._is_alone = False
         for part in (part for root in self._roots for part in root.modules() if isinstance(part, FSDPModule)):
             part.set_custom_all_gather(_AllGather(self))
             part.set_custom_reduce_scatter(_ReduceScatter(self))
@@ -52,8 +53,17 @@ class Lockstep:
         yield
         self._reset()
 
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        """Around an empty forward pass that the ranks with the other shards do not make."""
+        self._is_alone = True
+        yield
+        self._is_alone = False
+
     def joins(self) -> bool:
         """Whether this rank is to take part in the collective that is due."""
+        if self._is_alone:
+            return False
         if self._to_skip:
             self._to_skip -= 1
             return False

@@ -1,23 +1,29 @@
 """Puts a loaded model on its devices: FSDP2, applied from outside, one block at a time."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 from lightning.fabric.utilities import suggested_max_num_workers
 from torch import nn
-from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor.parallel import ParallelStyle, parallelize_module
 
 from lit_rlhf.parallel.grid import Grid
 from lit_rlhf.parallel.staging import unstage
 
 
-def place(root: nn.Module, grid: Grid, tensor_plan: Mapping[nn.Module, ParallelStyle] | None = None) -> None:
+def place(
+    root: nn.Module,
+    grid: Grid,
+    tensor_plan: Mapping[nn.Module, ParallelStyle] | None = None,
+    absent: Collection[nn.Module] = (),
+) -> None:
     """Shard each transformer block on its own, and the rest with `root`. Only one of them is ever whole.
 
     The rest holds the embedding and the output head, which may be tied and so must share a group.
+    The weights of the `absent` modules are another stage's.
     """
     if not grid.is_sharded:
         root.to(grid.device)
@@ -25,13 +31,33 @@ def place(root: nn.Module, grid: Grid, tensor_plan: Mapping[nn.Module, ParallelS
     if grid.cpu_offload:
         _take_share_of_cores()
     remaining, options = dict(tensor_plan or {}), _fsdp_options(grid)
+    is_frozen = not any(parameter.requires_grad for parameter in root.parameters())
     for group in (*blocks(root), root):
         unstage(group.modules())
-        if not any(parameter.requires_grad for parameter in root.parameters()):
+        for part in (part for part in group.modules() if part in absent):
+            _blank(part)
+            remaining.pop(part, None)
+        if group is not root and not list(group.parameters()):
+            continue
+        if is_frozen:
             _drop_master_weights(group, grid.dtype)
         for layer in [layer for layer in group.modules() if layer in remaining]:
             parallelize_module(layer, grid.tensor_mesh, remaining.pop(layer), src_data_rank=None)
         fully_shard(group, **options)
+
+
+def prefetch_in_order(root: FSDPModule, layers: Sequence[nn.Module]) -> None:
+    """For the backward pass. FSDP2 would go by the last forward pass, and forgets that after one backward pass."""
+    order = [part for layer in layers for part in layer.modules() if isinstance(part, FSDPModule)]
+    for part, earlier in zip([*order, root], [*order[:1], *order], strict=False):  # the first has nothing to fetch
+        part.set_modules_to_backward_prefetch([earlier])
+
+
+def _blank(module: nn.Module) -> None:
+    """Its own tensors keep their shapes, but have no memory and are no longer parameters or buffers."""
+    for name, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
+        delattr(module, name)
+        setattr(module, name, torch.empty_like(tensor, device="meta", requires_grad=tensor.requires_grad))
 
 
 def _fsdp_options(grid: Grid) -> dict[str, Any]:

@@ -32,11 +32,12 @@ class SingleProcessStrategy(FolderCheckpoints, SingleDeviceStrategy):
 
 
 class ShardedStrategy(FolderCheckpoints, ModelParallelStrategy):
-    """FSDP2, alone or with tensor and sequence parallel.
+    """FSDP2, alone or with tensor, sequence and pipeline parallel.
 
     Args:
         tensor_parallel_size: Ranks that split each layer's matrices among them.
         sequence_parallel_size: Ranks that split each row of tokens among them.
+        pipeline_parallel_size: Stages that split the layers among them. Each is an equal run of the ranks.
         shard_size: Ranks that FSDP2 shards one copy over, such as a node's, for hybrid sharding. By default, all.
         cpu_offload: Keep weights, gradients and optimizer state on the host, and step the optimizers there.
         timeout_minutes: How long a rank waits for the others, which may be sampling or scoring.
@@ -47,6 +48,7 @@ class ShardedStrategy(FolderCheckpoints, ModelParallelStrategy):
         *,
         tensor_parallel_size: int = 1,
         sequence_parallel_size: int = 1,
+        pipeline_parallel_size: int = 1,
         shard_size: int | None = None,
         cpu_offload: bool = False,
         timeout_minutes: float = 60.0,
@@ -58,6 +60,7 @@ class ShardedStrategy(FolderCheckpoints, ModelParallelStrategy):
             is_sharded=True,
             tensor_size=tensor_parallel_size,
             sequence_size=sequence_parallel_size,
+            pipeline_size=pipeline_parallel_size,
             shard_size=shard_size,
             cpu_offload=cpu_offload,
             timeout=timedelta(minutes=timeout_minutes),

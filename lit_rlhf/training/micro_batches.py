@@ -4,15 +4,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from lit_rlhf.batch import Batch
 from lit_rlhf.models.layout import Sequences
+from lit_rlhf.models.segments import ranges
 from lit_rlhf.parallel import ranks
 from lit_rlhf.parallel.grid import Grid
-from lit_rlhf.parallel.transfer import to_device
+from lit_rlhf.parallel.transfer import indices, to_device
 from lit_rlhf.training.balance import Plan
 
 
@@ -24,11 +26,11 @@ class MicroBatches:
 
     def __init__(self, batch: Batch, plan: Plan, columns: Any, grid: Grid) -> None:
         self.batch, self.columns, self.device = batch, columns, grid.device
-        world, team = ranks.world_size(), grid.team_size
         # In order, a group's responses are neighbours, and so share their prompt.
-        self._steps = [sorted(step[ranks.rank() // team].rows) for step in plan]
-        wanted = [[row for step in plan for row in step[rank // team].rows] for rank in range(world)]
-        self._senders = {row: rank for rank in range(0, world, team) for row in wanted[rank]}
+        self._steps = [sorted(step[grid.replica_of(ranks.rank())].rows) for step in plan]
+        by_replica = [[row for step in plan for row in step[replica].rows] for replica in range(grid.replicas)]
+        wanted = [by_replica[grid.replica_of(rank)] for rank in range(ranks.world_size())]
+        self._senders = {row: rank for rank in grid.speakers for row in wanted[rank]}
         self._ids = batch.fetch(batch.ids, wanted)
         self._kept = None if batch.kept is None else batch.fetch(batch.kept, wanted)
 
@@ -47,13 +49,16 @@ class MicroBatches:
     def empty(self) -> tuple[Sequences, Any]:
         return self._of([])
 
+    def sequences(self, step: int) -> Sequences:
+        return self._sequences(self._steps[step])
+
     def flatten(self, step: int, outputs: Sequence[Tensor]) -> Tensor:
         """Each [rows, T] -> [tokens, outputs]"""
         if not outputs:
             return torch.zeros(0, 0)
-        lengths = torch.tensor([self.batch.lengths[row] for row in self._steps[step]], dtype=torch.long)
-        places = (torch.arange(outputs[0].shape[1]) < lengths[:, None]).flatten().nonzero()[:, 0]
-        return torch.stack(list(outputs), dim=-1).flatten(0, 1).index_select(0, to_device(places, self.device))
+        lengths = np.array([self.batch.lengths[row] for row in self._steps[step]], dtype=np.int64)
+        places = ranges(np.arange(len(lengths)) * outputs[0].shape[1], lengths)
+        return torch.stack(list(outputs), dim=-1).flatten(0, 1).index_select(0, indices(places, self.device))
 
     def send_back(self, flattened: Sequence[Tensor]) -> Sequence[Tensor]:
         """Those of all steps, as columns of the batch."""
@@ -64,15 +69,18 @@ class MicroBatches:
             self.batch.put_back(columns, results, self._senders)
         return columns.unbind(1)
 
-    def _of(self, rows: list[int]) -> tuple[Sequences, Any]:
+    def _sequences(self, rows: list[int]) -> Sequences:
         width = max((self.batch.lengths[row] for row in rows), default=1)
         prompts = tuple(self.batch.prompts[row] for row in rows)
         kept = torch.cat([self._kept[row] for row in rows]) if self._kept and rows else None
-        sequences = Sequences(prompts, tuple(self._ids[row] for row in rows), width, kept)
+        return Sequences(prompts, tuple(self._ids[row] for row in rows), width, kept)
+
+    def _of(self, rows: list[int]) -> tuple[Sequences, Any]:
+        sequences = self._sequences(rows)
         if not self._dtypes:
             return sequences, self.columns
         values = [self._values[row] for row in rows]
-        padded = pad_sequence(values, batch_first=True) if rows else torch.zeros(0, width, len(self._dtypes))
+        padded = pad_sequence(values, batch_first=True) if rows else torch.zeros(0, 1, len(self._dtypes))
         on_device = to_device(padded.permute(2, 0, 1).contiguous(), self.device)
         named = zip(self._dtypes.items(), on_device, strict=True)
         return sequences, replace(self.columns, **{name: column.to(dtype) for (name, dtype), column in named})

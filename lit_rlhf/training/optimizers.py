@@ -78,8 +78,9 @@ def scheduled_rate(optimizer: Optimizer) -> ScheduledRate | None:
 
 def adamw(model: nn.Module, lr: float, betas: tuple[float, float], weight_decay: float) -> AdamW:
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    groups = by_layout(trained) or [[]]  # a stage of a pipeline may have nothing to train
     optimizer = AdamW(
-        [{"params": group} for group in by_layout(trained)], lr=lr, betas=betas, weight_decay=weight_decay, fused=True
+        [{"params": group} for group in groups], lr=lr, betas=betas, weight_decay=weight_decay, fused=True
     )
     # Made now, not at the first step, so that a save or a load before it finds the state whole.
     for parameter in trained:

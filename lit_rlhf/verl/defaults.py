@@ -72,6 +72,7 @@ DEFAULTS: dict[str, Any] = {
     "actor.strategy": str,
     "actor.ulysses_sequence_parallel_size": 1,
     "actor.megatron.tensor_model_parallel_size": 1,
+    "actor.megatron.pipeline_model_parallel_size": 1,
     "actor.fsdp_config.dtype": "bfloat16",
     "actor.fsdp_config.fsdp_size": -1,
     "actor.fsdp_config.param_offload": False,

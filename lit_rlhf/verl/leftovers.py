@@ -11,7 +11,7 @@ from lit_rlhf.verl.keys import Keys
 # Each pattern is searched for in the key, less `actor_rollout_ref.`. The first that is found decides.
 # These ask for nothing while they are off: false, null, empty, 0 or -1, or 1 for a size.
 _FEATURES = {
-    r"pipeline_model_parallel_size$": "there is no pipeline parallel; FSDP2 and tensor parallel shard the model",
+    r"virtual_pipeline_model_parallel_size$": "stages are not interleaved; each rank has one run of layers",
     r"expert\w*_parallel_size$": "there is no expert parallel; FSDP2 shards the experts",
     r"^rollout\.(multi_turn|agent)\.|tool_config_path": "give data.tools, or a data.rollout_function",
     r"^async_training\.|max_off_policy_threshold$": "set data.max_staleness, with VLLMServerEngine",

@@ -54,7 +54,9 @@ def carry_devices(draft: Draft) -> None:
 
     tensor, sequence = "actor.megatron.tensor_model_parallel_size", "actor.ulysses_sequence_parallel_size"
     shard, offload = "actor.fsdp_config.fsdp_size", "actor.fsdp_config.offload_policy"
+    pipeline = "actor.megatron.pipeline_model_parallel_size"
     for option, key, is_wanted in (
+        ("pipeline_parallel_size", pipeline, keys[pipeline] > 1),
         ("tensor_parallel_size", tensor, keys[tensor] > 1),
         ("sequence_parallel_size", sequence, keys[sequence] > 1),
         ("shard_size", shard, 0 < keys[shard] < keys.gpus),

@@ -7,7 +7,7 @@ from transformers import AutoConfig
 
 from lit_rlhf import RLHFModule, RLHFTrainer, RolloutDataModule
 from lit_rlhf.checks.fitting import remedy, shortage
-from lit_rlhf.checks.memory import estimate_memory
+from lit_rlhf.checks.memory import estimate_memory, estimate_stage
 from lit_rlhf.checks.setup import GIB, Machine, Setup
 from lit_rlhf.cli.configured import ConfiguredRun
 from lit_rlhf.engines import TorchEngine, VLLMEngine
@@ -86,6 +86,17 @@ def test_the_state_is_sharded_as_the_layout_says(ppo):
     assert actor(replace(ppo, nodes=2)) == parts["actor"] / 2
     assert actor(with_grid(replace(ppo, nodes=2), shard_size=8)) == parts["actor"]
     assert actor(with_grid(ppo, tensor_size=2)) == 4 * (PARAMETERS + 2 * EMBEDDING) / 8
+
+
+def test_stages_divide_the_state_and_the_first_holds_most_activations(ppo):
+    piped = with_grid(replace(ppo, gradient_checkpointing=False), pipeline_size=4)
+    whole = estimate_memory(piped)
+    stages = [estimate_stage(stage, whole.sizes).training for stage in piped.stages]
+
+    assert 2 * sum(parts["actor"] for parts in stages) == pytest.approx(4 * PARAMETERS)
+    assert max(parts["actor"] for parts in stages) < 1.1 * estimate_memory(ppo).training["actor"]
+    assert stages[0]["activations"] > 2 * stages[3]["activations"]
+    assert sum(whole.training.values()) == max(sum(parts.values()) for parts in stages)
 
 
 def test_offloading_moves_the_state_to_the_host(ppo):

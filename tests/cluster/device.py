@@ -3,16 +3,19 @@
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
 from torch._subclasses import FakeTensor, FakeTensorMode
+from torch.distributed.pipelining import PipelineStage
 from torch.distributed.tensor import DTensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
 
+from lit_rlhf.models.cuts import Cuts
 from tests.parallel.launch import finish, fork
 
 NAME = "simulated"
@@ -47,7 +50,7 @@ class Event:
 
 
 class Backend(_DummyBackendModule):
-    """What FSDP2 and gradient checkpointing ask of `torch.cuda`."""
+    """What FSDP2, pipelining and gradient checkpointing ask of `torch.cuda`."""
 
     Stream, Event = Stream, Event
 
@@ -64,6 +67,12 @@ class Backend(_DummyBackendModule):
             yield
         finally:
             self.current = before
+
+    def get_rng_state(self, device):
+        return None
+
+    def set_rng_state(self, state, device):
+        pass
 
     def get_amp_supported_dtype(self):
         return [torch.bfloat16]
@@ -93,15 +102,18 @@ def fake_device():
 
 
 @contextmanager
-def fake_cluster(grid, ranks):
-    """This process as the first of so many ranks, whose collectives move nothing. Yields the grid on the device."""
+def fake_cluster(grid, ranks, rank=0):
+    """This process as one of so many ranks, whose collectives move nothing. Yields the grid on the device."""
     grid, propagator = replace(grid, device=fake_device()), DTensor._op_dispatcher.sharding_propagator
     # DTensor learns a result's shape by running the operation on whole fake tensors, which must not be counted.
     unseen = _disable_current_modes()(propagator._propagate_tensor_meta_non_cached)
-    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
+    is_static = SimpleNamespace(item=lambda: 1)
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=ranks)
     try:
         with (
             patch.object(dist.ProcessGroup, "set_timeout"),
+            patch.object(PipelineStage, "_warmup_backward_result", return_value=is_static),  # a vote, by messages
+            patch.object(dist, "batch_isend_irecv", return_value=[]),  # it would look for the device's backend
             patch.object(propagator, "_propagate_tensor_meta_non_cached", unseen),
         ):
             _ = grid.fsdp_mesh, grid.tensor_mesh, grid.sequence_mesh  # of real tensors
@@ -119,6 +131,7 @@ def fake_tensors():
         patch("torch.Tensor.pin_memory", lambda tensor, *args: tensor),
         patch("lit_rlhf.models.recompute.Tensor", FakeTensor),  # it leaves subclasses alone
         patch("lit_rlhf.models.packing.flash_obstacle", return_value=None),  # its trial needs numbers
+        patch.object(Cuts, "probe", lambda cuts: setattr(cuts, "trailing_shape", (cuts.size.width,))),  # likewise
     ):
         yield
 

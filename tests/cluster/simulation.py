@@ -1,6 +1,6 @@
 """One rank of a cluster of H100s, through an iteration's passes and updates. It needs a process of its own.
 
-Every sequence is at its longest, so that all ranks have equal work and this one speaks for them.
+Every sequence is at its longest, so that all ranks have equal work and this one speaks for them, or for its stage.
 """
 
 import math
@@ -15,14 +15,16 @@ import torch
 from torch.distributed._tools.fsdp2_mem_tracker import FSDPMemTracker
 from transformers import AutoConfig
 
-from lit_rlhf.checks.memory import GPU_RUNTIME, estimate_memory
+from lit_rlhf.checks.memory import GPU_RUNTIME, estimate_memory, estimate_stage
 from lit_rlhf.checks.setup import GIB, Machine, Setup
 from lit_rlhf.cli.configured import ConfiguredRun
 from lit_rlhf.models import sizing
 from lit_rlhf.models.actor import Actor
 from lit_rlhf.models.critic import Critic
+from lit_rlhf.models.itinerary import Itinerary, following
 from lit_rlhf.models.layout import Sequences
 from lit_rlhf.parallel.fsdp import local
+from lit_rlhf.parallel.pipeline import run_stages
 from lit_rlhf.training.optimizers import adamw
 from tests.cluster.clock import Clock
 from tests.cluster.device import fake_cluster, fake_tensors
@@ -41,6 +43,9 @@ QWEN_7B = {
 }
 LLAMA_8B = QWEN_7B | {"model_type": "llama", "hidden_size": 4096, "intermediate_size": 14336, "vocab_size": 128256}
 LLAMA_8B |= {"num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8}
+LLAMA_70B = LLAMA_8B | {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64}
+LLAMA_70B |= {"num_hidden_layers": 80}
+PIPELINED = ROOT / "configs/llama3.3_70b_grpo.yaml"
 QWEN3_1_7B = LLAMA_8B | {"model_type": "qwen3", "hidden_size": 2048, "intermediate_size": 6144, "vocab_size": 151936}
 QWEN3_1_7B |= {"num_hidden_layers": 28, "num_attention_heads": 16, "head_dim": 128, "tie_word_embeddings": True}
 
@@ -72,7 +77,7 @@ class Outcome:
         return (self.seconds["arithmetic"] + self.seconds["memory traffic"]) / self.overlapped
 
 
-def simulate(config_file, *flags, shape=QWEN_7B, memory=80 * GIB):
+def simulate(config_file, *flags, shape=QWEN_7B, memory=80 * GIB, stage=0):
     """Takes the flags of `fit`. The policy is a model of this `shape`."""
     config = AutoConfig.for_model(**shape)
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
@@ -80,8 +85,8 @@ def simulate(config_file, *flags, shape=QWEN_7B, memory=80 * GIB):
         options = [f"--config={config_file}", f"--model.policy={folder}", "--trainer.accelerator=cpu", *flags]
         cli = ConfiguredRun("check", options)
         setup = Setup.of(cli.model, cli.datamodule, cli.trainer, Machine(memory))
-        with fake_cluster(setup.grid, setup.ranks) as grid:
-            return _iteration(replace(setup, grid=grid), config, cli)
+        with fake_cluster(setup.grid, setup.ranks, stage * setup.ranks // setup.grid.pipeline_size) as grid:
+            return _iteration(replace(setup, grid=grid, stage=stage), config, cli)
 
 
 def _iteration(setup, config, cli):
@@ -89,11 +94,13 @@ def _iteration(setup, config, cli):
     kinds = {"actor": Actor} | ({"critic": Critic} if setup.critic else {})
     kinds |= {"reference": Actor} if setup.has_reference and not lora else {}
     networks = {name: probed(kind, config.model_type) for name, kind in kinds.items()}
-    estimate, teams = estimate_memory(setup), setup.ranks // setup.grid.team_size
+    estimate, teams = estimate_memory(setup), setup.ranks // setup.grid.replica_size
     with fake_tensors():
         optimizers = {name: _place(name, network, config, lora, setup) for name, network in networks.items()}
         held = {name: _held(network, optimizers[name]) for name, network in networks.items()}
         sizes = _size_passes([networks[name] for name in networks if optimizers[name]], setup, sum(held.values()))
+        if setup.grid.pipeline_size > 1:  # the ranks would take the least of all stages'
+            sizes = sizing.least_sizes([sizes, estimate.sizes])
         peaks, seconds, traffic, overlapped = {}, Counter(), Counter(), 0.0
         for name, network in networks.items():
             network.chunk_tokens, optimizer = sizes.logit_chunk_tokens, optimizers[name]
@@ -105,14 +112,16 @@ def _iteration(setup, config, cli):
                 passes["updating"] = (partial(_update, optimizer, **options), setup.updates, epochs * setup.updates)
             for phase, (work, parts, times) in passes.items():
                 micro_batches = _micro_batches(math.ceil(setup.responses / parts / teams), setup, sizes)
+                if setup.grid.pipeline_size > 1:  # enough for the peak; a stage alone says nothing of the time
+                    del micro_batches[setup.grid.pipeline_size - setup.stage + 1 if phase == "updating" else 1 :]
                 with FSDPMemTracker(network, optimizer) as tracker, Clock(setup.ranks) as clock:
-                    work(network, _restarting(tracker, micro_batches))
+                    work(network, micro_batches, tracker)
                 peak = tracker.get_tracker_snapshot("peak")[setup.grid.device]["Total"]
                 peaks[f"{phase} the {name}"] = peak + sum(held.values()) - held[name]
                 seconds.update({kind: times * each for kind, each in clock.seconds.items()})
                 traffic.update({kind: times * each for kind, each in clock.traffic.items()})
                 overlapped += times * clock.overlapped
-    estimated = sum(estimate.training.values()) - GPU_RUNTIME
+    estimated = sum(estimate_stage(setup, estimate.sizes).training.values()) - GPU_RUNTIME
     return Outcome(estimated, peaks, estimate.sizes, sizes, seconds, traffic, overlapped)
 
 
@@ -149,26 +158,47 @@ def _micro_batches(rows, setup, sizes):
         prompts = tuple((row // setup.samples_per_prompt,) * setup.prompt_tokens for row in range(count))
         return Sequences(prompts, ((1,) * setup.response_tokens,) * count, setup.response_tokens)
 
-    most = rows
-    while most > 1 and sequences(most).packed_tokens > sizes.micro_batch_tokens * setup.grid.sequence_size:
+    most, budget = rows, sizes.micro_batch_tokens * setup.grid.sequence_size
+    if setup.grid.pipeline_size > 1:
+        budget = min(budget, sizing.tokens_to_fill_pipeline(sequences(rows).packed_tokens, setup.grid))
+    while most > 1 and sequences(most).packed_tokens > budget:
         most -= 1
     return [sequences(min(most, rows - start)) for start in range(0, rows, most)]
 
 
-def _restarting(tracker, micro_batches):
-    """The tracker keeps the peak, but wants to be told of each new forward pass."""
-    for sequences in micro_batches:
-        tracker.reset_mod_stats()
-        yield sequences
+class _Passes:
+    def __init__(self, compute, micro_batches, tracker):
+        self.compute, self.micro_batches, self.tracker, self.losses = compute, micro_batches, tracker, {}
+
+    def run(self, grid):
+        if grid.pipeline_size > 1:
+            self.itinerary = Itinerary.of(lambda: self.compute(Sequences((), (), 1)))
+            with self.itinerary.opened():
+                run_stages(self, len(self.micro_batches), grid)
+            return
+        for number in range(len(self.micro_batches)):
+            self.forward(number, None)
+            if torch.is_grad_enabled():
+                self.backward(number)
+
+    def slots(self, number):
+        return self.itinerary.slots(self.micro_batches[number])
+
+    def forward(self, number, relay):
+        self.tracker.reset_mod_stats()  # it keeps the peak, but wants to be told of each new forward pass
+        with following(relay):
+            result = self.compute(self.micro_batches[number])
+        self.losses[number] = result if torch.is_grad_enabled() else None
+
+    def backward(self, number):
+        self.losses.pop(number).backward()
 
 
 @torch.no_grad()
-def _evaluate(network, micro_batches, **options):
-    for sequences in micro_batches:
-        network(sequences, **options)
+def _evaluate(network, micro_batches, tracker, **options):
+    _Passes(partial(network, **options), micro_batches, tracker).run(network.grid)
 
 
-def _update(optimizer, network, micro_batches, **options):
-    for sequences in micro_batches:
-        loss_of(network, sequences, **options).backward()
+def _update(optimizer, network, micro_batches, tracker, **options):
+    _Passes(partial(loss_of, network, **options), micro_batches, tracker).run(network.grid)
     step(optimizer)

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from lit_rlhf.parallel.grid import Grid
 from tests.cluster.clock import FLOPS, MEMORY, NVLINK, PCIE, Clock
 from tests.cluster.device import BACKEND, Stream, fake_cluster, fake_tensors, in_own_process
-from tests.cluster.simulation import LLAMA_8B, QWEN3_1_7B, QWEN_7B, SHIPPED, simulate
+from tests.cluster.simulation import LLAMA_8B, LLAMA_70B, PIPELINED, QWEN3_1_7B, QWEN_7B, SHIPPED, simulate
 
 LAYERS = 3
 CONSERVATIVE = SHIPPED[0]
@@ -19,6 +19,7 @@ OTHERS = {
     "hybrid": (LLAMA_8B, "--model.algorithm=grpo", "--trainer.strategy.shard_size=4", CHECKPOINTING),
     "offloaded": (QWEN_7B, "--model.algorithm=grpo", "--trainer.strategy.cpu_offload=true", CHECKPOINTING),
 }
+STAGES = ("first stage", "last stage")
 
 
 def cut(shape):
@@ -29,6 +30,10 @@ def simulations():
     outcomes = {config.name: simulate(config, shape=cut(QWEN_7B)) for config in SHIPPED}
     for name, (shape, *flags) in OTHERS.items():
         outcomes[name] = simulate(CONSERVATIVE, *SMALL, *flags, shape=cut(shape))
+    few = ["--data.prompts_per_iteration=4", "--model.mini_batches=1", "--model.use_reference=false"]
+    few += ["--trainer.strategy.pipeline_parallel_size=2", "--model.kl_coef=0"]
+    for stage, name in enumerate(STAGES):
+        outcomes[name] = simulate(PIPELINED, *few, shape=LLAMA_70B | {"num_hidden_layers": 2 * LAYERS}, stage=stage)
     return outcomes
 
 
@@ -37,7 +42,7 @@ def outcomes(tmp_path_factory):
     return in_own_process(simulations, tmp_path_factory.mktemp("cluster"))
 
 
-@pytest.mark.parametrize("name", [*(config.name for config in SHIPPED), *OTHERS])
+@pytest.mark.parametrize("name", [*(config.name for config in SHIPPED), *OTHERS, *STAGES])
 def test_check_foresees_the_sizes_and_the_peak(outcomes, name):
     assert outcomes[name].planned_sizes == outcomes[name].sizes
     assert abs(outcomes[name].error) < 0.1

@@ -13,7 +13,7 @@ from lit_rlhf.models.actor import Actor
 from lit_rlhf.models.layout import Sequences
 from lit_rlhf.parallel.grid import Grid
 from lit_rlhf.training import speed
-from lit_rlhf.training.runner import Runner
+from lit_rlhf.training.passes import Attempt
 from tests.flash import flash_on_cpu
 from tests.tiny import Gradients, variety
 
@@ -38,13 +38,13 @@ class Operations(TorchDispatchMode):
 @pytest.mark.filterwarnings("ignore:With top_p")
 @pytest.mark.parametrize("model", [{}, {"algorithm": "gspo", "kl_estimator": "exact"}, {"algorithm": "grpo"}])
 def test_no_micro_batch_needs_a_value_on_the_host(fit, monkeypatch, model):
-    operations, one_pass = Operations(), Runner._pass
+    operations, one_pass = Operations(), Attempt._pass
 
     def watched(*arguments):
         with operations:
             return one_pass(*arguments)
 
-    monkeypatch.setattr(Runner, "_pass", watched)
+    monkeypatch.setattr(Attempt, "_pass", watched)
     fit("llama", model=model, data=DATA | {"top_p": 0.9}, callbacks=[DualClip(), EntropyBonus()], max_steps=1)
     assert operations.shapes and not operations.waits
 

@@ -1,0 +1,100 @@
+"""A network's part on this rank's stage of a pipeline. The other stages' weights are blanks on the meta device."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, Partial
+from transformers import PreTrainedModel
+
+from lit_rlhf.models.cuts import Cuts, shadowed
+from lit_rlhf.parallel.fsdp import distinct_state, local, whole
+from lit_rlhf.parallel.grid import Grid
+
+
+class Stage:
+    """Make it while the model still has all of its weights. Every rank must make the same calls."""
+
+    def __init__(self, cuts: Cuts, model: PreTrainedModel, grid: Grid) -> None:
+        self.cuts, self.grid = cuts, grid
+        state = distinct_state(model)
+        self.blanks = {name: torch.empty(each.shape, dtype=each.dtype, device="meta") for name, each in state.items()}
+        self._owners = {name: cuts.stage_of.get(model.get_submodule(name.rpartition(".")[0])) for name in state}
+        self._embedding: Any = model.get_input_embeddings()
+        self._tied_head: Any = model.get_output_embeddings() if cuts.size.is_tied else None
+        self._trains_embedding = self._embedding.weight.requires_grad
+        self._borrowed: Tensor | None = None
+        vars(model)["pipeline_stage"] = self
+
+    @staticmethod
+    def of(model: nn.Module) -> "Stage | None":
+        return vars(model).get("pipeline_stage")
+
+    @property
+    def absent(self) -> set[nn.Module]:
+        """The modules whose own weights this rank does not hold. A tied head's are the first stage's."""
+        return {
+            part for part, stage in self.cuts.stage_of.items() if stage != self.grid.stage or part is self._tied_head
+        }
+
+    @property
+    def layers(self) -> list[nn.Module]:
+        return [layer for layer in self.cuts.layers if self.cuts.stage_of[layer] == self.grid.stage]
+
+    def spread(self, tensor: Tensor, name: str) -> Tensor:
+        """On every stage, what the one that holds the weight of this name has in `tensor`. The others give a blank."""
+        owner = self._owners[name]
+        return tensor if owner is None else self.grid.from_stage(owner, tensor)
+
+    @contextmanager
+    def running(self, incoming: Tensor | None) -> Iterator[None]:
+        """Around the model's forward pass."""
+        weight = None if self._borrowed is None else self._borrowed.to(self.grid.dtype)
+        with (
+            self.cuts.running(self.grid.stage, incoming),
+            nullcontext() if weight is None else shadowed(self._tied_head, weight=weight),
+        ):
+            yield
+
+    @contextmanager
+    def sharing_tied_head(self, learns: bool) -> Iterator[None]:
+        """Around all micro-batches. The last stage borrows the embedding, and gives back a gradient.
+
+        So the weight has one owner, and no optimizer, checkpoint or rollback has a copy to keep equal.
+        """
+        grid, learns = self.grid, learns and self._trains_embedding
+        if self._tied_head is None or not (grid.is_first_stage or grid.is_last_stage):
+            yield
+            return
+        weight, group, last = self._embedding.weight, grid.pipeline_group, grid.pipeline_size - 1
+        if grid.is_first_stage:
+            dist.send(whole(weight.detach()).to(grid.dtype).contiguous(), group=group, group_dst=last)
+            yield
+            if learns:
+                _add_mean_gradient(weight, self._receive(last, torch.float32))
+            return
+        borrowed = self._receive(0, grid.dtype)
+        self._borrowed = borrowed = nn.Parameter(borrowed.float()) if learns else borrowed
+        try:
+            yield
+        finally:
+            self._borrowed = None
+        if learns:
+            dist.send(torch.zeros_like(borrowed) if borrowed.grad is None else borrowed.grad, group=group, group_dst=0)
+
+    def _receive(self, stage: int, dtype: torch.dtype) -> Tensor:
+        tensor = torch.empty(self._embedding.weight.shape, dtype=dtype, device=self.grid.device)
+        dist.recv(tensor, group=self.grid.pipeline_group, group_src=stage)
+        return tensor
+
+
+def _add_mean_gradient(weight: DTensor, gradient: Tensor) -> None:
+    """Over the ranks that shard the weight, as FSDP2 takes it."""
+    mesh = weight.device_mesh
+    parts = DTensor.from_local(gradient.div_(mesh.size()), mesh, [Partial()] * mesh.ndim)
+    own = local(parts.redistribute(placements=weight.placements))
+    if weight.grad is not None:  # or else the pass has run out of memory
+        local(weight.grad).add_(own.to(weight.grad.device))

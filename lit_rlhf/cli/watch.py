@@ -19,6 +19,7 @@ from lit_rlhf.history.following import Follower
 from lit_rlhf.history.run import Run
 from lit_rlhf.history.watching import Rules, Watcher
 from lit_rlhf.logs.folders import CHECKPOINT
+from lit_rlhf.logs.options import advise_for
 
 ALARM, INTERRUPTED = 3, 130  # exit statuses
 POLL_SECONDS, BUSY_SHARE = 0.5, 0.1  # a long log is read less often, so that a login node is not kept busy
@@ -68,6 +69,7 @@ def _preset_rules(files: list[Path], planned: int | None) -> Callable[[Run], Rul
             raise UsageError(
                 f"{replay.phased[0]} works by shares of the run, so give the run's length with --max_steps."
             )
+        advise_for(run.trainer, replay.conditions)
         logged = {name for _, metrics in run.history for name in metrics}
         # Those of validation come later.
         replay.warn_of_gaps(logged | {each.metric for each in replay.conditions if each.metric.startswith("val")})

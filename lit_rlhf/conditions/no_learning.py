@@ -1,6 +1,7 @@
 """Why a run learns nothing, where its metrics show a reason."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,6 +50,7 @@ class NoLearning(Condition):
     def __init__(self, metric: str = SCORE, *, optional: bool = True, **options: Any) -> None:
         super().__init__(metric, optional=optional, **options)
         self.told: list[str] = []
+        self.reword: Callable[[str], str] = str  # puts a remedy into the options of another trainer
 
     @property
     def companions(self) -> tuple[str, ...]:
@@ -70,7 +72,7 @@ class NoLearning(Condition):
     def breach(self) -> str | None:
         if (obstacle := self.obstacle()) is None:
             return None
-        return f"{obstacle.evidence}. {obstacle.remedy.replace('`', '').rstrip('.')}"
+        return f"{obstacle.evidence}. {self.reword(obstacle.remedy).replace('`', '')}".rstrip(". ")
 
     def obstacle(self, least_readings: int = RECENT) -> Obstacle | None:
         """The first cause comes first: a cut-off response has no answer, and groups without one are flat."""

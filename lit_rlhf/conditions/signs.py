@@ -138,7 +138,7 @@ class LengthCollapse(_SignBesideScore):
             return None
         # With few prompts in a batch, the longest batches were long by luck, and the shortest are short by it.
         logarithms = [math.log(max(length, 1.0)) for length in self.values(NOISE_HISTORY)]
-        shrunk = high / max(level, 1.0) / math.exp(3 * median(abs(b - a) for a, b in pairwise(logarithms)))
+        shrunk = high / max(level, 1.0) * math.exp(-3 * median(abs(b - a) for a, b in pairwise(logarithms)))
         if shrunk > self.factor and self.score.fall:
             return f"{change} while {self.score.fall}"
         return change if shrunk > self.far_factor and not self.score.has_risen else None
@@ -164,8 +164,9 @@ class LengthRunaway(_SignBesideScore):
     def remember(self, reading: Reading) -> bool:
         if not super().remember(reading):
             return False
-        is_pinned = min(self.values(self.smooth)) >= PINNED * max(self.values())
-        self.history[-1]["cut"] = reading.values.get(TRUNCATED, float(is_pinned))
+        if (cut := reading.values.get(TRUNCATED)) is None:
+            cut = float(min(self.values(self.smooth)) >= PINNED * max(self.values()))
+        self.history[-1]["cut"] = cut
         return True
 
     def judge(self, level: float, low: float, high: float) -> str | None:
@@ -219,11 +220,12 @@ class DeadGradient(_SignBesideScore):
         self.readings = readings
 
     def judge(self, level: float, low: float, high: float) -> str | None:
+        recent = self.values(self.readings)
+        if not high or len(recent) < self.readings or max(recent) > VANISHED * high:
+            return None
         values = self.values()
         while values and values[-1] <= VANISHED * high:
             values.pop()
-        if not high or len(self.history) - len(values) < self.readings:
-            return None
         # Under a sparse reward, long spells without a gradient are usual.
         was_steady = not values or median(values) > VANISHED * high
         if self.score.fall or (was_steady and not self.score.has_risen):

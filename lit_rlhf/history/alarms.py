@@ -9,7 +9,7 @@ from lit_rlhf.conditions.base import MEMORY, Row
 from lit_rlhf.conditions.metric_names import SCORE
 from lit_rlhf.conditions.standard import standard_conditions
 from lit_rlhf.events import Baseline, Event
-from lit_rlhf.logs.options import in_their_options
+from lit_rlhf.logs.options import advise_for
 from lit_rlhf.logs.trainers import OURS, Trainer
 
 _GO_BACK = "so go back to the healthy weights"
@@ -19,10 +19,11 @@ class StandardAlarms:
     """It leaves out the callbacks that only steer, since nothing can be steered from outside a run."""
 
     def __init__(self, task: str, trainer: Trainer = OURS) -> None:
-        self.is_rl, self.trainer = task == "rl", trainer
+        self.is_rl = task == "rl"
         self.rollback = list(standard_conditions().values()) if self.is_rl else [LossSpike()]
         self.no_learning, self.overfitting = NoLearning(), Overfitting(optional=True)
         self.rows: deque[Row] = deque(maxlen=MEMORY)
+        advise_for(trainer, self.conditions)
 
     @property
     def conditions(self) -> list[Condition]:
@@ -59,10 +60,8 @@ class StandardAlarms:
         return Event(reading.step, name, "warn", reason, found.cause, found.new_baseline)
 
     def _lack_of_learning(self, reading: Reading) -> Event | None:
-        if not self.no_learning.update(reading) or (obstacle := self.no_learning.obstacle()) is None:
-            return None
-        remedy = in_their_options(obstacle.remedy, self.trainer).replace("`", "")
-        return Event(reading.step, "NoLearning", "warn", f"{obstacle.evidence}. {remedy}".rstrip(". "))
+        reason = self.no_learning.update(reading)
+        return Event(reading.step, "NoLearning", "warn", reason) if reason else None
 
     def _overfitting(self, reading: Reading) -> Event | None:
         reason = self.overfitting.update(reading)

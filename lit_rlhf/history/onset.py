@@ -65,6 +65,8 @@ def _good_readings(badness: list[float], least_change: float) -> int | None:
     levels = [median(badness[at : at + LEVEL]) for at in range(len(badness) - LEVEL + 1)]
     best_at = min(range(len(levels)), key=lambda at: (levels[at], -at))
     now = median(badness[-LAST:])
+    if now - levels[best_at] < SHARE * (badness[-1] - levels[best_at]):  # beside a jump at the very end, that is noise
+        now = badness[-1]
     around = badness[max(best_at - 2 * LEVEL, 0) : best_at + 3 * LEVEL]  # the best level alone was lucky
     usual = median([value for value in around if value < (levels[best_at] + now) / 2] or [now])
     if now - usual <= max(least_change, SIGMAS * noise(badness, ignore=1) / math.sqrt(LAST)):

@@ -59,7 +59,7 @@ def with_saved_steps(log: Log) -> Log:
 def _homes(log: Log) -> dict[Path, Checkpoints]:
     homes: dict[Path, Checkpoints] = {}
     for place, _ in walk(_surroundings(log.path), _DEPTH) if log.path.is_file() else ():
-        if number := CHECKPOINT.fullmatch(place.name):
+        if place.name.startswith(log.naming.trainer.checkpoint_prefix) and (number := CHECKPOINT.fullmatch(place.name)):
             homes.setdefault(place.parent, {})[int(number[1])] = place
     return homes
 

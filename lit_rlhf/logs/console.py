@@ -1,7 +1,9 @@
 """A trainer's console output: verl's `step:1 - name:value`, or the dictionaries that the others print."""
 
 import re
+import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from lit_rlhf.logs.json_files import parse
@@ -42,6 +44,10 @@ def _verl(text: str, lines: list[str]) -> Source | None:
 
 def _verl_metrics(text: str) -> Metrics:
     """A data set's name, which is part of a validation metric's, may hold colons and spaces."""
+    parts = text.replace(" - ", ":").split(":")
+    if len(parts) == 2 * (text.count(" - ") + 1) and "" not in parts:
+        with suppress(ValueError):  # most lines are plain. Their names are shared, or they would fill the memory
+            return dict(zip(map(sys.intern, parts[::2]), map(float, parts[1::2]), strict=True))
     metrics = {}
     for pair in text.split(" - "):
         name, _, value = pair.rpartition(":")

@@ -29,6 +29,7 @@ def read_source(path: Path, chosen: Sequence[str] = (), encoding: str | None = N
             text = file.read(MAX_MIB * 2**20 + 1)
     if len(text) > MAX_MIB * 2**20:
         raise _too_long(path)
+    text = text.lstrip("\0")  # a file that was truncated under its writer begins with a hole
     if source := read_json(text, chosen):
         return source
     text = text[: text.rfind("\n") + 1] if is_live else text

@@ -1,7 +1,10 @@
 """Puts advice into another trainer's options. In a sentence, backticks mark what to type."""
 
 import re
+from collections.abc import Iterable
+from functools import partial
 
+from lit_rlhf.conditions import Condition, NoLearning
 from lit_rlhf.logs.trainers import Trainer
 
 _SENTENCE_END = re.compile(r"(?<=\.) (?=[A-Z])")
@@ -18,6 +21,13 @@ def in_their_options(advice: str, trainer: Trainer) -> str:
         if all(theirs.values()):
             sentences.append(_OUR_OPTIONS.sub(lambda found: f"`{theirs[found[1]]}`", sentence))  # noqa: B023
     return " ".join(sentences)
+
+
+def advise_for(trainer: Trainer, conditions: Iterable[Condition]) -> None:
+    """Makes those that give advice give it in this trainer's options."""
+    for condition in conditions:
+        if isinstance(condition, NoLearning):
+            condition.reword = partial(in_their_options, trainer=trainer)
 
 
 def _flags(ours: str, trainer: Trainer) -> str:

@@ -23,6 +23,7 @@ from lit_rlhf.logs.records import (
 from lit_rlhf.prompts.delimited import Table
 from lit_rlhf.prompts.rows import plain_name
 
+_HEAD = 2**22  # characters that are searched for a header, as StringIO copies each into four bytes
 _METRIC_COLUMNS = ("tag", "metric", "key", "name")  # beside `value`
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}([,.' \xa0\u202f]\d{3})+")
 _GROUPED = re.compile(r"(-?[1-9]\d{0,2}(?:([,.' \xa0\u202f])\d{3})+)((?!\2)[.,]\d+)")  # with decimals, so beyond doubt
@@ -31,7 +32,7 @@ _ABSENT = {"", "-", "na", "n/a", "#n/a", "none", "null"}
 
 
 def find_table(path: Path, text: str, chosen: Sequence[str]) -> Table | None:
-    table = Table.find(StringIO(text), path, [*map(plain_name, chosen), *STEP_NAMES])
+    table = Table.find(StringIO(text[:_HEAD]), path, [*map(plain_name, chosen), *STEP_NAMES])
     return table if table and len(table.header) > 1 else None
 
 
@@ -50,10 +51,10 @@ def read_table(table: Table, text: str, chosen: Sequence[str]) -> Source:
         names = [name.lower() for name in names]  # ours are in lower case; a user's keep theirs, unless all changed
     table.require_distinct(names)
     if _is_cut_short(table, text):
-        table.file.truncate(text.rfind("\n") + 1)
+        text = text[: text.rfind("\n") + 1]
         source.notes.append(HALF_WRITTEN)
 
-    source.records = list(_records(table, names, at))
+    source.records = list(_records(replace(table, file=StringIO(text)), names, at))
     if all(_CHART_COLUMN.match(name) or place == at for place, name in enumerate(names)):
         source.format, source.records = "a chart's export from Weights & Biases", _by_run(source.records)
         if at is not None and names[at] == "Step":
@@ -105,7 +106,7 @@ def _by_run(records: list[Record]) -> list[Record]:
 
 
 class _Numbers:
-    """Reads a table's cells. Where a comma does not divide them, a spreadsheet may use it for the decimal point."""
+    """Reads a table's cells. A spreadsheet may write a decimal comma, in quotes if commas also divide the cells."""
 
     def __init__(self, has_decimal_commas: bool) -> None:
         self.has_decimal_commas = has_decimal_commas
@@ -143,12 +144,13 @@ class _Numbers:
         for name, cell in row.items():
             if grouped := _GROUPED.fullmatch(cell):
                 cell = grouped[1].replace(grouped[2], "") + grouped[3]
-            if (value := _number(cell.replace(",", ".") if self.has_decimal_commas else cell)) is None:
+            cell, unit = (cell[:-1].rstrip(), 100) if cell.endswith("%") else (cell, 1)
+            if (value := _number(cell.replace(",", "."))) is None:
                 if name not in self.unreadable and cell.lower() not in _ABSENT:
-                    self.unreadable[name] = f"{origin}, column {name!r}: {cell!r:.40} is not a number."
+                    self.unreadable[name] = f"{origin}, column {name!r}: {row[name]!r:.40} is not a number."
                 continue
-            metrics[name] = value
-            if self.has_decimal_commas and (mark := "," if "," in cell else "." if "." in cell else ""):
+            metrics[name] = value / unit
+            if mark := "," if "," in cell else "." if "." in cell else "":
                 if _THOUSANDS.fullmatch(cell.lstrip("-")):
                     self.doubts.setdefault(mark, f"{origin}, column {name!r}: {cell}")
                 else:

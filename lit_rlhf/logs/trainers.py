@@ -38,6 +38,7 @@ class Trainer:
     sums: Mapping[str, str] = field(default_factory=dict)  # over each response, where ours is for each token
     has_sections: bool = False  # whether loggers get its names under train/ and eval/
     hints: Mapping[str, str] = field(default_factory=dict)  # how to make it log one of ours
+    checkpoint_prefix: str = ""  # of the folders that it saves, where that is known
 
 
 OURS = Trainer("lit-rlhf", DIVERSITY)
@@ -75,6 +76,7 @@ VERL = Trainer(
         "--config callbacks/adaptive_kl.yaml": "algorithm.use_kl_in_reward=True algorithm.kl_ctrl.type=adaptive",
     },
     hints={VALIDATION: "trainer.test_freq", ENGINE_KL: "actor_rollout_ref.rollout.calculate_log_probs=True"},
+    checkpoint_prefix="global_step_",
 )
 VERL_WITH_KL_IN_REWARD = replace(
     VERL,
@@ -112,6 +114,7 @@ TRL = Trainer(
     },
     has_sections=True,
     hints={VALIDATION: "eval_strategy='steps'", KL: "a beta above 0"},
+    checkpoint_prefix="checkpoint-",
 )
 TRL_PPO = Trainer(
     "TRL",
@@ -134,6 +137,7 @@ TRL_PPO = Trainer(
     },
     sums={KL: "objective/kl"},
     has_sections=True,
+    checkpoint_prefix="checkpoint-",
 )
 TRL_FIRST_PPO = Trainer(
     "TRL",
@@ -180,6 +184,7 @@ SWIFT = Trainer(
     },
     has_sections=True,
     hints={VALIDATION: "--val_dataset", KL: "a --beta above 0", ENTROPY: "--log_entropy true"},
+    checkpoint_prefix="checkpoint-",
 )
 OPENRLHF = Trainer(
     "OpenRLHF",
@@ -213,6 +218,7 @@ OPENRLHF = Trainer(
     },
     has_sections=True,
     hints={ENTROPY: "an entropy coefficient, which may be 0"},
+    checkpoint_prefix="global_step",
 )
 # SFT, reward models and DPO, under TRL or whatever else builds on it.
 TRANSFORMERS = Trainer(
@@ -234,6 +240,7 @@ TRANSFORMERS = Trainer(
         "--data.val_files": "eval_dataset",
     },
     has_sections=True,
+    checkpoint_prefix="checkpoint-",
 )
 # Somebody's own loop. A plain `kl` may be to the reference or to the last step, so it is left to --rename.
 UNKNOWN = Trainer(

@@ -46,7 +46,8 @@ def test_an_original_gives_the_diagnosis_and_the_events_of_its_twin(command, sha
     replays = [command("replay", path, "-c", RECOMMENDED) for path in paths]
 
     assert len({(each.title, each.summary, each.since, *each.evidence) for each in verdicts}) == 1
-    assert replays[0][:2] == replays[1][:2] and replays[0][0] == 0
+    in_our_flags = replays[0][1].replace("data.max_response_length", "--data.max_new_tokens")
+    assert in_our_flags == replays[1][1] and replays[0][0] == replays[1][0] == 0
 
 
 def test_the_last_healthy_step_of_published_collapses_is_before_half_of_the_gain_is_lost(shared):
@@ -168,3 +169,51 @@ def test_a_metrics_name_stays_text(command):
 
     assert status == 0 and "\x1b" not in err + page and "\\x1b[2J{{7*7}}" in err
     assert "<img src=x" not in page and "&lt;img src=x" in page
+
+
+@pytest.mark.parametrize("name", ["replay", "watch"])
+def test_a_presets_warning_advises_in_the_trainers_own_options(command, name):
+    stuck = [(step, row | {"actor/grad_norm": 0.0, "response_length/clip_ratio": 1.0}) for step, row in made_up(20)]
+    verl_console(log := Path("train.log"), stuck)
+    log.write_text(f"{log.read_text()}Final validation metrics\n")
+    _, out, _ = command(name, log, "--config", RECOMMENDED)
+    (reason,) = (event["reason"] for event in map(json.loads, out.splitlines()) if event["callback"] == "NoLearning")
+    assert reason.endswith("Raise data.max_response_length")
+
+
+@pytest.mark.parametrize(("write", "own"), [(verl_console, "a/global_step_40"), (trl_console, "b/checkpoint-40")])
+def test_a_checkpoint_of_another_trainer_is_never_named(write, own):
+    write(Path("train.log"), COLLAPSED)
+    folders(*{"a/global_step_40", "b/checkpoint-40"} - {own})
+    assert "a checkpoint from then or earlier" in advice("train.log")
+    folders(own)
+    assert f"`{own}`" in advice("train.log")
+
+
+def test_lengths_near_the_largest_float_get_a_diagnosis(command):
+    wild = [(step, row | {"response/length": 1.7e308 if step % 2 and step < 60 else 2.0}) for step, row in HEALTHY]
+    verl_console(Path("train.log"), wild)
+    assert command("report", "train.log")[0] == 0
+
+
+@pytest.mark.parametrize("cells", [['"0,25"', '"0,125"'], ["25%", "12.5%"], ['"25 %"', '"12,5 %"']])
+def test_a_spreadsheets_percentages_and_quoted_decimal_commas_are_read(cells):
+    Path("log.csv").write_text("step,reward/score\n1,{}\n2,{}\n".format(*cells))
+    assert read_run(Path("log.csv")).history == [(1, {"reward/score": 0.25}), (2, {"reward/score": 0.125})]
+
+
+def test_a_quoted_comma_that_may_divide_thousands_is_refused(command):
+    Path("log.csv").write_text('step,reward/score,response/length\n1,0.5,"1,024"\n')
+    status, _, err = command("report", "log.csv")
+    assert status == 2 and "1,024 may have a decimal comma, or one between thousands" in err
+
+
+def test_noise_before_a_sudden_fall_is_not_taken_for_its_start():
+    assert {last_healthy_step(made_up(46, collapse_at=46, seed=seed), 46) for seed in range(50)} == {44}
+
+
+def test_a_log_that_was_truncated_under_its_writer_is_read_past_the_hole():
+    verl_file(log := Path("train.jsonl"), HEALTHY)
+    whole = read_run(log)
+    log.write_bytes(bytes(5000) + log.read_bytes())
+    assert read_run(log).history == whole.history and read_run(log).log.source.format == "JSON lines"

@@ -15,7 +15,6 @@ from lit_rlhf.cli.parsing import Parser, instantiate, without_replaced_callbacks
 from lit_rlhf.cli.paths import search_for_imports
 from lit_rlhf.cli.terminal import plain_terminal
 from lit_rlhf.errors import UsageError, require_positive
-from lit_rlhf.logs.options import advise_for
 from lit_rlhf.tasks import task_of_metrics
 
 
@@ -35,7 +34,6 @@ def run(arguments: list[str]) -> None:
         if not log.is_usable and not any(name in log.names for each in callbacks for name in each.watched_metrics()):
             raise log.refusal()
         replay = Replay(callbacks, task_of_metrics(metrics for _, metrics in log.history))
-        advise_for(log.naming.trainer, replay.conditions)
         tell_account(log)
         for event in replay.events(log.history, options.max_steps or max(log.history[-1][0], 1)):
             print(event.to_json())

@@ -46,8 +46,7 @@ def test_an_original_gives_the_diagnosis_and_the_events_of_its_twin(command, sha
     replays = [command("replay", path, "-c", RECOMMENDED) for path in paths]
 
     assert len({(each.title, each.summary, each.since, *each.evidence) for each in verdicts}) == 1
-    in_our_flags = replays[0][1].replace("data.max_response_length", "--data.max_new_tokens")
-    assert in_our_flags == replays[1][1] and replays[0][0] == replays[1][0] == 0
+    assert replays[0][:2] == replays[1][:2] and replays[0][0] == 0
 
 
 def test_the_last_healthy_step_of_published_collapses_is_before_half_of_the_gain_is_lost(shared):
@@ -171,12 +170,11 @@ def test_a_metrics_name_stays_text(command):
     assert "<img src=x" not in page and "&lt;img src=x" in page
 
 
-@pytest.mark.parametrize("name", ["replay", "watch"])
-def test_a_presets_warning_advises_in_the_trainers_own_options(command, name):
+def test_under_watch_a_presets_warning_advises_in_the_trainers_own_options(command):
     stuck = [(step, row | {"actor/grad_norm": 0.0, "response_length/clip_ratio": 1.0}) for step, row in made_up(20)]
     verl_console(log := Path("train.log"), stuck)
     log.write_text(f"{log.read_text()}Final validation metrics\n")
-    _, out, _ = command(name, log, "--config", RECOMMENDED)
+    _, out, _ = command("watch", log, "--config", RECOMMENDED)
     (reason,) = (event["reason"] for event in map(json.loads, out.splitlines()) if event["callback"] == "NoLearning")
     assert reason.endswith("Raise data.max_response_length")
 

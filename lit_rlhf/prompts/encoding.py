@@ -90,7 +90,7 @@ class PromptEncoder:
 
     @cached_property
     def special_tokens(self) -> set[str]:
-        return {token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special}
+        return set(self.reasoning.special.values())
 
     @cached_property
     def special_pattern(self) -> re.Pattern[str]:

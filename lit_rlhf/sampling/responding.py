@@ -49,14 +49,15 @@ class Responder:
         self, batch: PromptBatch, recipe: Recipe, watch: Stopwatch, following: Sequence[PromptBatch] = ()
     ) -> list[Group]:
         """A group for each prompt. The engine goes on with `following` while these are scored and learnt from."""
-        size, starts, collector = recipe.samples_per_prompt, _starts(batch, recipe), self.collector
+        size, collector = recipe.samples_per_prompt, self.collector
+        prompts = [prompt for prompt in batch.prompts for _ in range(size)]
         ahead = Ahead([_order(each, recipe) for each in following], self.max_staleness) if batch.for_training else None
         collected = collector.collect(_order(batch, recipe), watch, self.step if batch.follows_update else None, ahead)
-        rows = ranks.own_share(range(len(starts)))
+        rows = ranks.own_share(range(len(prompts)))
         responses, greedy = collected[: len(rows)], collected[len(rows) :]
         with watch("scoring"):
-            outlines = _outlines(starts, responses)
-            scores = recipe.mix.score_shares(_to_score(responses), [start.prompt for start in starts])
+            outlines = _outlines(prompts, responses)
+            scores = recipe.mix.score_shares(_to_score(responses), prompts)
             baseline = recipe.mix.score_shares(_to_score(greedy), batch.prompts) if recipe.greedy_baseline else []
         collector.release()
 
@@ -69,7 +70,7 @@ class Responder:
                 baseline[group].total if baseline else None,
                 self._origin(outlines[at : at + size]),
             )
-            for group, at in enumerate(range(0, len(starts), size))
+            for group, at in enumerate(range(0, len(prompts), size))
         ]
 
     def collate(self, groups: Sequence[Group], recipe: Recipe, **extras: Any) -> Rollout:
@@ -122,24 +123,21 @@ def _to_score(responses: Sequence[Response]) -> list[Sample]:
     ]
 
 
-def _outlines(starts: Sequence[Start], share: Sequence[Response]) -> list[tuple[Prompt, Outline]]:
+def _outlines(prompts: Sequence[Prompt], share: Sequence[Response]) -> list[tuple[Prompt, Outline]]:
     """Of all ranks' responses. A prompt travels only where an episode may have changed it."""
-    prompts = [None if response.sample.from_policy is None else response.sample.prompt for response in share]
+    played = [None if response.sample.from_policy is None else response.sample.prompt for response in share]
     outlines = [Outline.of(response.sample, ranks.rank(), response.versions) for response in share]
-    own = list(zip(prompts, outlines, strict=True))
-    pairs = zip(starts, ranks.join(own.copy), strict=True)
-    return [(changed or start.prompt, outline) for start, (changed, outline) in pairs]
+    own = list(zip(played, outlines, strict=True))
+    pairs = zip(prompts, ranks.join(own.copy), strict=True)
+    return [(changed or prompt, outline) for prompt, (changed, outline) in pairs]
 
 
-def _starts(batch: PromptBatch, recipe: Recipe) -> list[Start]:
-    groups = [group for group in range(len(batch.prompts)) for _ in range(recipe.samples_per_prompt)]
-    return [
-        Start(batch.prompts[group], derive_seed(batch.seed, row), recipe.sampling, group)
-        for row, group in enumerate(groups)
-    ]
+def _own_starts(batch: PromptBatch, size: int, sampling: Sampling) -> list[Start]:
+    rows = ranks.own_share(range(len(batch.prompts) * size))
+    return [Start(batch.prompts[row // size], derive_seed(batch.seed, row), sampling, row // size) for row in rows]
 
 
 def _order(batch: PromptBatch, recipe: Recipe) -> Order:
     """This rank's responses, and then its greedy ones."""
-    greedy = Recipe(replace(recipe.sampling, temperature=0.0), int(recipe.greedy_baseline), recipe.mix)
-    return Order(batch.seed, [start for each in (recipe, greedy) for start in ranks.own_share(_starts(batch, each))])
+    greedy = _own_starts(batch, 1, replace(recipe.sampling, temperature=0.0)) if recipe.greedy_baseline else []
+    return Order(batch.seed, _own_starts(batch, recipe.samples_per_prompt, recipe.sampling) + greedy)

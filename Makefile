@@ -6,8 +6,10 @@ BIN := .venv/bin
 
 install: .venv/.installed
 
+# It saves no checkpoint: with the snapshots that go with them, they would take 10 GB.
 quickstart: install
-	$(BIN)/lit-rlhf fit --config configs/sentiment_ppo.yaml --config callbacks/recommended.yaml
+	$(BIN)/lit-rlhf fit --config configs/sentiment_ppo.yaml --config callbacks/recommended.yaml \
+		--trainer.max_steps 20 --trainer.enable_checkpointing false
 
 test: install
 	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile

@@ -62,10 +62,11 @@ class RolloutDataModule(LightningDataModule):
         val_files: Held-out prompts, likewise.
         rewards: What scores a response; their weighted sum is the score. From Python, plain functions too.
         prompts_per_iteration: Prompts in one iteration, over all ranks together.
-        samples_per_prompt: Responses to each prompt. By default 8 if the algorithm compares them, else 1.
+        samples_per_prompt: The group size: responses to each prompt. By default 8 if the algorithm compares them, else
+            1.
         max_new_tokens: The longest response, in tokens, with any that tools add.
         temperature: Divides the logits, in the sampler and the trainer alike.
-        top_p: Sample only from the likeliest tokens that make up this much probability.
+        top_p: Nucleus sampling: keep the likeliest tokens that make up this much probability.
         top_k: Sample only from this many of the likeliest tokens.
         keep_sampling_mask: Take the tokens that top_p and top_k kept from the engine. Else the trainer finds its own.
         stop_strings: Text that ends a response, and stays in it.
@@ -74,19 +75,20 @@ class RolloutDataModule(LightningDataModule):
             `file.py:function` or `package.module.function`; from Python, also the function itself.
         prompt_column: The column of text or messages. By default `prompt`, `question`, `problem` or `messages`.
         ground_truth_column: By default verl's `reward_model.ground_truth`, `ground_truth` or `answer`.
-        file_encoding: That of the text files, such as cp1251. By default it is found out.
+        file_encoding: The encoding of the text files, such as cp1251. By default it is detected.
         chat: Send a text prompt through the chat template, as the user's message.
         system_prompt: A system message for prompts that have none. Implies `chat`.
         chat_template_args: Arguments of the chat template, such as `enable_thinking` or `tools`.
         max_prompt_tokens: The longest prompt, in tokens. By default, what the model has room for.
         overlong_prompts: `drop` longer prompts and count them, `cut_left`, `cut_right`, `cut_middle`, or `refuse`.
         shuffle: Take the training prompts in a new order each epoch.
-        mask_truncated: Learn nothing from a response that hit `max_new_tokens`.
+        mask_truncated: Leave a response that hit `max_new_tokens` out of the loss and of its group's baseline.
         clip_scores: The lowest and the highest score to learn from, in units of reward.
-        normalize_scores: Learn from scores less the run's mean, over its deviation. GRPO does so in each group anyway.
-        resample_flat_groups: Extra rounds of sampling, at most, to replace groups whose scores are all equal.
-            By default 9 under DAPO, else 0.
-        resample_by: The name of the reward whose equal scores make a group flat. By default, the total score.
+        normalize_scores: Standardise scores by the run's mean and standard deviation. GRPO does so in each group
+            anyway.
+        resample_flat_groups: DAPO's dynamic sampling: the most extra rounds of sampling to replace groups whose scores
+            are all equal. By default 9 under DAPO, else 0.
+        resample_by: The reward whose equal scores make a group be replaced. By default, the total score.
         val_samples_per_prompt: Responses to each validation prompt: the k of mean@k and pass@k.
         val_temperature: In validation; 0 is greedy. By default 0 for one response a prompt, else `temperature`.
         val_top_p: `top_p` in validation.

@@ -1,8 +1,9 @@
-"""The README's commands run, and the manual's links and options exist."""
+"""The commands of the README and the guides run, and the manual's links and options exist."""
 
 import gzip
 import os
 import re
+import runpy
 import shlex
 import sys
 from pathlib import Path
@@ -12,19 +13,24 @@ from transformers import AutoModelForSequenceClassification
 
 from lit_rlhf.cli import main
 from lit_rlhf.cli.configured import ConfiguredRun
+from lit_rlhf.cli.watch import ALARM
 from lit_rlhf.tasks import TASKS
 from tests.callbacks.plain import fit_plain, plain_module
+from tests.sampling.test_training_with_tools import chooser
 from tests.tiny import ROOT, build_model, read_jsonl, read_metrics
 
-PAGES = [ROOT / "README.md", ROOT / "callbacks/README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "callbacks/README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+GUIDES = sorted((ROOT / "docs/guides").glob("*.md"))
+SOURCES = (".py", ".sh", ".yaml", ".md")
 BLOCK = re.compile(r"^ *```(\w*)[^\n]*\n(.*?)^ *```", re.MULTILINE | re.DOTALL)
 HERE_FILE = re.compile(r"cat > ?(\S+) << ?['\"]?(\w+)['\"]?\n(.*?)^\2$", re.MULTILINE | re.DOTALL)
 POLICY = re.compile(r"""(?:policy[:= ] ?|RLHFModule\()["']?([\w-]+/[\w.-]+)""")
 SCORER = re.compile(r"""(?:\bmodel[:=] ?|ClassifierReward\()["']?([\w-]+/[\w.-]+)""")
-SMALL_RUN = [
-    *("--trainer.max_steps=1", "--trainer.accelerator=cpu", "--trainer.devices=1", "--trainer.num_nodes=1"),
-    *("--data.prompts_per_iteration=2", "--data.max_new_tokens=4", "--data.engine=TorchEngine"),
-]
+NAMED_FILE = re.compile(r"# (\w+\.(?:py|yaml))\n")
+SMALL_RUN = ["--trainer.max_steps=1", "--trainer.accelerator=cpu", "--trainer.devices=1", "--trainer.num_nodes=1"]
+SMALL_RUN += ["--trainer.limit_val_batches=1"]
+SMALL_ROLLOUT = ["--data.prompts_per_iteration=2", "--data.max_new_tokens=4", "--data.engine=TorchEngine"]
+SUPERVISED = re.compile(r"configs/(sft|reward|dpo)\.yaml")
 OWN_TASK = r"""
 ```python
 def is_right(response, ground_truth):
@@ -63,12 +69,15 @@ class Reader:
 
     def follow(self):
         main(["init"])  # as in a checkout
-        for script in blocks(self.text, "sh", "bash"):
-            for at, piece in enumerate(pieces := HERE_FILE.split(script)):
-                if at % 4 == 0:
-                    self._type(piece)
-                elif at % 4 == 3:
-                    Path(pieces[at - 2]).write_text(piece)
+        for language, body in BLOCK.findall(self.text):
+            if named := NAMED_FILE.match(body):
+                Path(named[1]).write_text(body)
+            elif language in ("sh", "bash") and not body.startswith("# Needs GPUs"):
+                for at, piece in enumerate(pieces := HERE_FILE.split(body)):
+                    if at % 4 == 0:
+                        self._type(piece)
+                    elif at % 4 == 3:
+                        Path(pieces[at - 2]).write_text(piece)
 
     def swap_models(self):
         text = self.text + "".join(config.read_text() for config in Path().rglob("*.yaml"))
@@ -79,11 +88,13 @@ class Reader:
                     name.symlink_to(folder)
 
     def _type(self, script):
-        script = script.replace("\\\n", " ").replace("make quickstart", self._recipe("quickstart"))
+        script = script.replace("make quickstart", self._recipe("quickstart")).replace("\\\n", " ")
         for command in re.split(r"\n|&&", re.sub(r"(^|\s)#.*", "", script)):
             program, *arguments = shlex.split(command) or [""]
             if program == "cd" and Path(arguments[0]).is_dir():  # a clone is not made
                 os.chdir(arguments[0])
+            elif program == "python" and Path(arguments[0]).is_file():
+                runpy.run_path(arguments[0])
             elif Path(program).name == "lit-rlhf":
                 self._run(arguments)
 
@@ -93,12 +104,13 @@ class Reader:
         arguments = [self._real(word, arguments) for word in arguments if word != ">"]
         self.swap_models()
         self.capsys.readouterr()
+        small = SMALL_RUN + SMALL_ROLLOUT * (not SUPERVISED.search(" ".join(arguments)))
         try:
-            status = main(arguments + SMALL_RUN * (arguments[0] in ("fit", "check", "validate")))
+            status = main(arguments + small * (arguments[0] in ("fit", "check", "validate")))
         except SystemExit as ending:  # after a help
             status = ending.code
         out, err = self.capsys.readouterr()
-        assert not status, f"lit-rlhf {shlex.join(arguments)}\n{err}"
+        assert (status or 0) == (ALARM if arguments[0] == "watch" else 0), f"lit-rlhf {shlex.join(arguments)}\n{err}"
         if output:
             Path(output).write_text(out)
 
@@ -123,7 +135,7 @@ class Reader:
         return word
 
     def _recipe(self, target):
-        return re.search(rf"^{target}:.*\n\t(.*)", (ROOT / "Makefile").read_text(), re.MULTILINE)[1]
+        return re.search(rf"^{target}:.*\n\t((?:.*\\\n)*.*)", (ROOT / "Makefile").read_text(), re.MULTILINE)[1]
 
 
 @pytest.fixture
@@ -149,6 +161,15 @@ def test_the_readmes_python_runs_and_its_callbacks_guard_a_plain_module(reader):
     assert module.beta != plain_module().beta
 
 
+@pytest.mark.parametrize("guide", GUIDES, ids=lambda guide: guide.stem)
+def test_a_guide_can_be_followed(reader, guide, tmp_path):
+    page = reader(guide.read_text())
+    if guide.stem == "agent":  # its chat template must be able to show a tool's result
+        page.models[POLICY] = chooser(tmp_path / "chooser", ["The answer is 408."])
+    page.follow()
+    assert list(Path().glob("runs/*/events.jsonl"))
+
+
 def test_ones_own_csv_and_reward_function_train(reader):
     (page := reader(OWN_TASK)).follow()
 
@@ -162,6 +183,7 @@ def test_the_contributors_four_files_train_together(reader, monkeypatch):
     for code in blocks(page.text, "python"):
         Path(code.split()[1]).write_text(code)
     monkeypatch.setattr(sys.modules[__name__], "SMALL_RUN", ["--trainer.max_steps=2", "--trainer.accelerator=cpu"])
+    monkeypatch.setattr(sys.modules[__name__], "SMALL_ROLLOUT", [])
     page.follow()
 
     (run,) = Path("runs").iterdir()
@@ -186,6 +208,18 @@ def test_every_link_resolves(page):
         if not target.exists() or (anchor and target.suffix == ".md" and anchor not in anchors(target)):
             broken.append(link)
     assert broken == []
+
+
+def test_every_page_that_the_code_names_exists():
+    folders = ("lit_rlhf", "benchmarks", "callbacks", "configs", "examples", "scripts")
+    files = [file for folder in folders for file in (ROOT / folder).rglob("*") if file.suffix in SOURCES]
+    named = {page for file in files for page in re.findall(r"\bdocs/[\w/]+\.md", file.read_text())}
+    assert named and {page for page in named if not (ROOT / page).exists()} == set()
+
+
+def test_the_readme_links_every_page():
+    linked = {ROOT / link for link in re.findall(r"\]\(([\w/]+\.md)", PAGES[0].read_text())}
+    assert set(PAGES[1:]) - linked == set()
 
 
 def test_every_option_that_the_manual_names_exists(tiny):

@@ -20,8 +20,8 @@ class Objective:
 
     Args:
         policy_loss: A built-in loss by name, or a function `(Tokens, Clip) -> [B, T]` or its import path.
-        clip_low: The ratio is trusted down to 1 − clip_low.
-        clip_high: The ratio is trusted up to 1 + clip_high.
+        clip_low: Lower bound of PPO's clip range: the ratio is clipped at 1 − clip_low.
+        clip_high: Upper bound of PPO's clip range: the ratio is clipped at 1 + clip_high.
         aggregation: How token losses become one number, by verl's names.
         sapo_taus: How fast SAPO's gradient fades as the ratio leaves 1, for positive and for negative advantages.
     """

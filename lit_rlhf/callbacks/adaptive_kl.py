@@ -18,24 +18,34 @@ class _Reset(Decision):
 
 
 class AdaptiveKL(CoefficientCallback):
-    """Steers the KL coefficient so that the KL stays at a target.
+    """Adaptive KL control: steers the KL coefficient so that the KL stays at a target.
+
+    The default rule is a PID controller on the coefficient's logarithm. It raises the coefficient only once the KL is
+    near the target or about to be, so it does not slow a cold start, and it lowers its own damping where the KL is
+    noisy. verl's rule needs 900 iterations at a batch of 256 to move the coefficient by a factor of 100.
+
+    Only one controller, this or `KLSchedule`, owns the coefficient at a time. To hand it over, set `end` on one and
+    `start` on the other. `ScaleKL`, `Leash` and `Rollback` may change it at any time. The coefficient survives a
+    resume, unless you configure another.
 
     Args:
-        target: The KL to hold, in the metric's unit: nats for each token, for kl/ref.
+        target: The KL to hold, in the metric's unit, which for kl/ref is nats per token.
         monitor: The logged KL.
         rule: `damped`, or `verl` for verl's far slower rule.
-        initial: The coefficient that steering starts from. By default, the host's.
-        min_coef: It never steers below this. A coefficient of 0 starts here.
-        max_coef: It never steers above this.
-        gain: The damped rule moves the coefficient by this many per cent a step, for each per cent that the KL is off.
-        damping: And by this many per cent for each per cent that the KL's course changes, near or above the target.
+        initial: The initial coefficient. By default, the module's.
+        min_coef: Lower bound of the coefficient. A coefficient of 0 starts here.
+        max_coef: Upper bound of the coefficient.
+        gain: The damped rule's gain: the per cent by which the coefficient moves in a step, for each per cent that the
+            KL is off target.
+        damping: Its damping: the per cent by which the coefficient moves for each per cent that the KL's trend changes,
+            near or above the target.
         horizon: verl's rule moves the coefficient by at most 20% in this many responses.
         responses: Responses in a step, for verl's rule. By default, the logged response/count.
-        warmup: The share of the run, from `start`, in which the coefficient is 0.
-        start: The share of the run from which it owns the coefficient.
-        end: The share of the run at which it lets go.
+        warmup: The fraction of the run, from `start`, in which the coefficient is 0.
+        start: The fraction of the run at which it takes over the coefficient.
+        end: The fraction of the run at which it releases the coefficient.
         lower_target_when: Conditions that each lower the target by `target_step`.
-        target_step: In the target's unit.
+        target_step: How much the target is lowered each time.
         min_target: The target is never lowered below this. By default, a quarter of it.
     """
 

@@ -17,18 +17,23 @@ MOSTLY_FLAT = 0.6  # the step of a batch with so many flat groups is small at an
 
 
 class AdaptiveLR(StabilityCallback):
-    """Steers the policy's learning rate, up as well as down, so that the step KL stays near a target.
+    """Steers the policy's learning rate, up as well as down, so that kl/step stays within a factor of 3 of a target.
 
-    It raises the rate only until the step KL is on target, since a policy that has learnt its task moves little at
-    any rate. It cuts whenever the steps are too large. Its factor multiplies whatever the schedule sets: it waits
-    for a warm-up to end, and lets a decay be.
+    It judges five steps at a time, or two if they are 20 times off, and moves by a factor of 4 at most. It raises the
+    rate only until kl/step is on target, since a policy that has learnt its task moves little at any rate. It cuts
+    whenever the steps are too large, after it has subtracted twice kl/noise. It ignores batches in which most groups
+    have equal rewards.
+
+    Its factor multiplies the scheduled rate: it waits for a warm-up to end, and does not undo a decay. The default
+    targets were chosen on small models.
 
     Args:
-        target: The step KL to hold, in nats a token.
-        response_target: And at most this many nats for a whole response, since long ones move by many small steps.
-        monitor: The logged step KL.
-        min_factor: It never steers below this share of the scheduled rate.
-        max_factor: It never steers above this multiple of it.
+        target: The kl/step to hold, in nats per token.
+        response_target: Upper bound of that target for a whole response, in nats, since long responses move by many
+            small steps.
+        monitor: The logged KL of one step's updates.
+        min_factor: Lower bound of its factor on the scheduled rate.
+        max_factor: Upper bound of that factor.
     """
 
     kept = ("scale", "is_searching", "step_kls", "peak_rate")

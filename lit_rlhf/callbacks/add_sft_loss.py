@@ -6,12 +6,12 @@ from lit_rlhf.errors import require_between, require_positive
 
 
 class AddSFTLoss(CoefficientCallback):
-    """Adds an SFT loss on the chosen responses to DPO's when they grow unlikely, and doubles it while that lasts.
+    """Adds an SFT loss on the chosen responses to DPO's when they become unlikely, and doubles it while that lasts.
 
     Args:
-        when: Conditions, any one of which sets it off. By default `ChosenUnlikely`, with a cool-down of 20 steps.
-        first_coef: The factor that the SFT loss starts with.
-        max_coef: It never raises the factor above this.
+        when: Conditions, any one of which triggers it. By default `ChosenUnlikely`, with a cooldown of 20 steps.
+        first_coef: The SFT loss's initial coefficient.
+        max_coef: Upper bound of that coefficient.
     """
 
     kept = ("raises", "cause", "before")

@@ -71,13 +71,15 @@ class Decision:
 
 
 class StabilityCallback(Callback):
-    """Subclasses implement `decide`, which never touches a trainer and so also judges a finished run, and `act`.
+    """The base of all stability callbacks.
+
+    Subclasses implement `decide`, which never touches a trainer and so also judges a finished run, and `act`.
 
     Args:
-        when: Conditions, any one of which sets it off: "METRIC > NUMBER", "METRIC < NUMBER", or objects.
+        when: Conditions, any one of which triggers it: "METRIC > NUMBER", "METRIC < NUMBER", or objects.
         name: Its name in events. In configs, a later callback of the same class and name replaces it.
         warn_only: Report what it would have done, and change nothing.
-        tasks: Those of rl, sft, reward and dpo that it is for; by default all. It leaves a run of any other.
+        tasks: The tasks that it runs in, out of rl, sft, reward and dpo; by default all. Your own module counts as rl.
     """
 
     kept: tuple[str, ...] = ()  # attributes that a resume restores: numbers, or objects with a state_dict
@@ -288,10 +290,10 @@ class StabilityCallback(Callback):
 
 
 class CoefficientCallback(StabilityCallback):
-    """A callback that moves a float attribute of the host, such as the KL coefficient.
+    """A callback that changes a float attribute of the module, such as the KL coefficient.
 
     Args:
-        attribute: The host's attribute.
+        attribute: The name of the module's attribute that it changes.
     """
 
     needs_coefficient = True  # if not, the host may lack the default attribute, but not one that the user named

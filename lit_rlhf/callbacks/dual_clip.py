@@ -10,8 +10,10 @@ from lit_rlhf.errors import UsageError
 class DualClip(StabilityCallback):
     """Caps the probability ratio where the advantage is negative, which PPO's own clip leaves unbounded.
 
+    Under DPPO it caps the ratio for advantages of either sign, as verl's `clip_ratio_c` does. SAPO and GMPO ignore it.
+
     Args:
-        bound: The cap. verl uses 3.
+        bound: The cap, which is verl's `clip_ratio_c`. verl uses 3.
         when: Conditions that switch it on for the rest of the run. Without any, it is always on.
     """
 

@@ -21,15 +21,19 @@ class _Restore(Decision):
 
 
 class EarlyStop(StabilityCallback):
-    """Ends the run when a condition fires, and puts back the best weights that were known to be healthy.
+    """Ends the run when a condition fires, and restores the best weights that were known to be healthy.
+
+    It keeps up to `calm` + 1 copies of the weights. Weights that a `Collapse` followed are not healthy, whatever its
+    own conditions are.
 
     Args:
-        when: Conditions, any one of which ends the run. One that says `best` is good enough restores nothing.
-        best: The metric that ranks weights. `auto` is val/score if a condition watches it, else reward/score.
-            With null, or where `auto` finds neither, the live weights stay.
+        when: Conditions, any one of which ends the run. A goal for `best`, such as "val/score > 0.9", keeps the current
+            weights.
+        best: The metric that ranks weights. `auto` is val/score if a condition watches it, else reward/score. With
+            null, or where `auto` finds neither, the current weights stay.
         mode: `max` if higher is better, `min` if lower is.
-        calm: Readings without trouble after which weights count as healthy.
-        storage: Where the copies of the weights lie: `memory`, `disk`, or `auto` for memory if they fit.
+        calm: Logged values without trouble after which weights count as healthy.
+        storage: Where the copies are kept: `memory`, `disk`, or `auto` for memory if they fit.
     """
 
     kept = ("snapshots", "recent", "collapse")

@@ -16,18 +16,18 @@ CLIMB, CUT = 1.5, 0.1
 
 
 class EntropyBonus(StabilityCallback):
-    """Pays the policy for entropy: always, once a condition has fired, or just enough to hold a target.
+    """Adds an entropy bonus to the loss: always, once a condition has fired, or just enough to hold a target.
 
     A bonus with no target is cut to a tenth when a rollback undoes a climb in entropy, or the retry would climb again.
 
     Args:
-        coef: The bonus for each nat. With a target, its starting value.
+        coef: The entropy coefficient. With a target, its initial value.
         when: Conditions that switch it on. Without any, it is always on.
         duration: Steps for which it stays on after a condition last fired. By default, for good.
-        target: The entropy to hold, in nats for each token.
+        target: The entropy to hold, in nats per token.
         monitor: The logged entropy, for a target.
-        max_coef: Steering never raises the bonus above this.
-        gain: Steering changes the bonus's logarithm by at most this in a step.
+        max_coef: With a target, the upper bound of the coefficient.
+        gain: With a target, the most that the coefficient's logarithm changes in a step.
     """
 
     kept = ("fired_at", "scale", "reported_scale", "entropies")

@@ -32,7 +32,7 @@ class _Spikes(dict[int, Spike]):
 
 
 class GradientGuard(StabilityCallback):
-    """Never lets a non-finite gradient be applied, and clips or skips a spike. Each optimizer is judged apart.
+    """Skips an update with a NaN or infinite gradient, and clips or skips a spike. Each optimizer is judged separately.
 
     Args:
         spike_factor: A norm this many times the recent median is a spike; null for no such test.

@@ -11,8 +11,9 @@ class KLSchedule(CoefficientCallback):
     """Sets the KL coefficient at the start of each phase of the run, and leaves it alone in between.
 
     Args:
-        phases: Pairs of the share of the run at which a phase starts and its coefficient.
-        end: The share of the run at which it lets go, so that `AdaptiveKL(start=...)` can take over.
+        phases: Pairs of the fraction of the run at which a phase starts, and its coefficient.
+        end: The fraction of the run at which it releases the coefficient, so that `AdaptiveKL(start=...)` can take
+            over.
     """
 
     kept = ("current",)

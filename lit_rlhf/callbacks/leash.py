@@ -25,22 +25,37 @@ class _Anchoring(Decision):
 
 
 class Leash(CoefficientCallback):
-    """Once a condition has fired, keeps the policy near the reference, however weak its KL penalty was.
+    """Once a condition has fired, limits the KL to the reference, however weak the run's own KL penalty is.
 
-    It adds to the loss whatever penalty the run's own falls short by. Not to the reward, where a sudden
-    rise acts as a penalty on length until the critic has learnt it. A run with no reference is held to its
-    last healthy weights: those at the first sign of trouble, or those that a rollback went back to.
+    A KL coefficient can be too weak by a factor of 100, which is more than retries can search, so it computes the
+    missing penalty. Its KL budget is `drift` times the entropy that the run began with, taken as 0.2 at least; for
+    distilgpt2 that is 0.47 nats per token. The weight that holds a KL of K nats per response is 1/√(2K). It scales that
+    by the square of kl/ref over the budget, within 0.36 and 1.96, and subtracts the run's own kl/weight. The rest,
+    times actor/advantage_std, is added to the loss as actor/leash_loss.
+
+    The penalty goes in the loss, because under PPO a sudden rise in the reward's penalty acts as a length penalty until
+    the critic has learnt it. Responses then shrink, and what is no longer sampled does not come back.
+
+    A run with no reference is anchored to its own weights at the first alarm, and logs kl/anchor. An anchor ends after
+    `hold_for` steps without a rollback, or with a new baseline, and an alarm that lasts then anchors the run anew. The
+    anchor's weights are kept in memory or on disk, and cost one more forward pass in each iteration.
+
+    Beside an `AdaptiveKL` whose target is above the budget, the controller lowers its coefficient and this makes up for
+    it. In your own module it takes actor/entropy, response/length and actor/advantage_std for 1, and kl/weight for 0,
+    unless you log them.
 
     Args:
-        when: Conditions, any one of which puts it on for the rest of the run.
-        shorten_when: Conditions that shorten it in each step in which one fires, to a fifth at most.
-        drift: Its full length: the kl/ref that it allows, as a share of the entropy that the run began with.
-        anchor_drift: The same share for the KL to earlier weights, which have done part of the learning already.
-        shorten: What such a step multiplies its length by.
-        ease: What any other step multiplies it by, up to the full length.
-        kl_floor: As it goes on, it lifts the KL coefficient to this, which under PPO keeps responses from growing.
-        after_rollbacks: It also holds a run to its healthy weights once it has gone back to them so many times.
-        hold_for: Steps without a rollback after which it lets go of earlier weights. A further sign holds it anew.
+        when: Conditions, any one of which switches it on for the rest of the run.
+        shorten_when: Conditions that shrink the KL budget in each step in which one fires, down to a fifth.
+        drift: The full KL budget, as a fraction of the entropy that the run began with.
+        anchor_drift: The same fraction for the KL to an anchor, which has done part of the learning already.
+        shorten: The factor on the budget in a step in which `shorten_when` fires.
+        ease: The factor on it in any other step, up to the full budget.
+        kl_floor: When it switches on, it raises the KL coefficient to this, which under PPO keeps responses from
+            growing.
+        after_rollbacks: It also anchors a run to its healthy weights once the run has been rolled back to them this
+            many times.
+        hold_for: Steps without a rollback after which it drops the anchor.
     """
 
     kept = (

@@ -15,19 +15,23 @@ NOISE_MARGIN = 2.0  # times kl/noise
 
 
 class LRBackoff(StabilityCallback):
-    """Cuts the learning rate when a condition fires, and gives it back after calm stretches.
+    """Cuts the learning rate when a condition fires, and restores it step by step once the run is calm.
 
-    The cut multiplies whatever the schedule sets. In half precision, it judges the step KL less its noise.
+    The cut multiplies the scheduled rate. kl/step grows with the square of the rate, so with `aim` one cut goes as deep
+    as it needs to. Cuts are also undone after a rollback that repairs the reward.
+
+    In half precision two forward passes over the same weights differ, which gives kl/step a floor that no cut lowers.
+    So it subtracts twice kl/noise before it cuts.
 
     Args:
-        when: Conditions, any one of which sets it off.
+        when: Conditions, any one of which triggers it.
         factor: What each cut multiplies the rate by.
-        floor: The least share of the scheduled rate that it leaves.
+        floor: Lower bound of its factor on the scheduled rate.
         recover_after: Calm steps after which one cut is undone; null for never.
-        aim: The step KL that a cut aims at. It then cuts as deep as that takes, if `factor` is too little.
-            A cut deeper than `factor` squared, in the first `recover_after` steps, stays: the rate was simply too high.
-        recover_below: A cut is undone only where the mean step KL of those calm steps is below this.
-        policy_only: Cut only the first optimizer's rate, so that a critic goes on learning.
+        aim: The kl/step that a cut aims at, if `factor` is too little to reach it. A cut deeper than `factor` squared,
+            in the first `recover_after` steps, stays: the rate was simply too high.
+        recover_below: A cut is undone only if the mean kl/step of those calm steps is below this.
+        policy_only: Cut only the first optimizer's rate, as a critic would learn too slowly to be of use.
     """
 
     kept = ("scale", "calm_since", "step_kls", "ceiling", "is_forgiven")

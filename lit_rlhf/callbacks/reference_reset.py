@@ -8,11 +8,11 @@ from lit_rlhf.errors import UsageError, require_positive
 class ReferenceReset(StabilityCallback):
     """Makes the current policy the reference, so that the KL penalty stops pulling towards the start.
 
-    The host must have a method `reset_reference()`.
+    The module must have a method `reset_reference()`.
 
     Args:
         every: Steps between resets.
-        when: Conditions that also set one off.
+        when: Conditions that also trigger a reset.
     """
 
     kept = ("reset_at",)

@@ -29,26 +29,42 @@ class _Retry(Decision):
 
 
 class Rollback(CoefficientCallback):
-    """Finds out why an alarm went off. If the policy is to blame, goes back to healthy weights and retries.
+    """Finds out why an alarm went off. If the policy is to blame, restores healthy weights and retries.
 
-    Harder prompts or a changed reward give the conditions a new baseline, and a broken reward holds the updates.
-    A fixed limit always rolls back. Step counts, schedules and the place in the data never go back.
+    Harder prompts or a changed reward give the conditions a new baseline, and a broken reward pauses the updates. A
+    fixed limit always rolls back. Step counts, schedules and the position in the data never go back. If the last step
+    was large or the last batches scored low, the final weights are compared with the healthy ones, and the better ones
+    are the result.
+
+    It keeps two snapshots of the weights, buffers and optimizer state: a healthy one, at first the start, and a
+    candidate. The candidate becomes healthy after `calm` values in which no condition was breached or saw a NaN, and
+    after a validation if a condition watches those. A snapshot that scores clearly less than an earlier healthy one
+    never replaces it, so a slow fall does not wear the healthy weights down.
+
+    A snapshot takes 12 bytes for each trained parameter. Both must fit in half of the free memory, or else of the free
+    disk. Snapshots are at least `calm` steps apart, and further if one takes over 0.1 s and over 0.5% of the time. That
+    depends on the clock, so set `every_steps` or `every_epochs` for a run that repeats exactly.
+
+    On disk, training waits only for a copy to host memory if that takes at most a third of what is free, and otherwise
+    for the write. A write that fails ends the run when that snapshot is next needed or replaced. Each checkpoint also
+    writes the snapshots to `snapshots/`, where they stay for the last two checkpoints. If they are gone or damaged on a
+    resume, or the parallelism has changed, the resumed weights count as healthy, with a warning.
 
     Args:
-        when: Conditions, any one of which sets it off.
+        when: Conditions, any one of which triggers it.
         retries: Rollbacks allowed, over all resumes. The next one ends the run, with the healthy weights.
-        forgive_after: Healthy steps after a rollback that give all retries back; null for never.
+        forgive_after: Healthy steps after a rollback that reset the count of retries; null for never.
         lr_factor: Each rollback multiplies the learning rate by this.
-        repeat_lr_factor: Or by this, if the last rollback did not help. By default `lr_factor`.
-        kl_factor: Each rollback multiplies the KL coefficient by this, if the host has one.
-        kl_floor: And lifts it to at least this, even from 0.
-        mend_reward: Turn down a penalty that is winning over the task, and replace a gamed reward by validation's.
+        repeat_lr_factor: The factor instead, if the last rollback went to the same weights. By default `lr_factor`.
+        kl_factor: Each rollback multiplies the KL coefficient by this, if the module has one.
+        kl_floor: Each rollback also raises that coefficient to at least this, even from 0.
+        mend_reward: Lower the weight of a penalty that outweighs the task, and replace a hacked reward by validation's.
         max_hold: Steps for which it waits for a broken reward, before it ends the run.
-        calm: Readings without trouble after which a snapshot counts as healthy.
-        every_steps: Steps between snapshots. By default, as few as keep a cost of over 0.1 s under 1% of the time.
-        every_epochs: Or epochs between them.
-        weights_only: Keep no optimizer state, which takes a third of the room. Its moments then start afresh.
-        storage: Where the two snapshots lie: `memory`, `disk`, or `auto` for memory if they fit.
+        calm: Logged values without trouble after which a snapshot counts as healthy.
+        every_steps: Steps between snapshots. By default it depends on what they cost.
+        every_epochs: Epochs between snapshots, in place of `every_steps`.
+        weights_only: Keep no optimizer state, so that a snapshot is a third of the size. Adam's moments then restart.
+        storage: Where the snapshots are kept: `memory`, `disk`, or `auto` for memory if they fit.
         policy_only: Cut only the first optimizer's rate, so that a critic goes on learning.
     """
 

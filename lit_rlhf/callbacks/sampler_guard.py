@@ -13,17 +13,32 @@ TO_TIGHTEN, TO_LOWER = 2, 3  # iterations in a row; the third that is past the m
 
 
 class SamplerGuard(StabilityCallback):
-    """Tightens the correction when the sampler departs from the trainer, and lowers the staleness if it goes further.
+    """Tightens the rollout correction when sampler and trainer disagree, and lowers the staleness if the gap grows.
 
-    It is idle in a run that logs no kl/engine_limit, which has neither to steer.
+    Two batches in a row above `tighten_above` tighten the correction. Three stale batches in a row past `lower_above`
+    or `max_dropped` set `data.max_staleness` to half of their staleness. A step is calm if it is under a quarter of
+    both.
+
+    A token's own importance weight leaves a bias, because its context and its reward come from the sampler too. The
+    product over a response has none, but its variance grows with the length. The tight correction takes that product
+    for responses of up to 16 tokens. In a longer one, it multiplies a token's weight by the 15th power of the others'
+    geometric mean. The cap becomes 5, and a KL penalty in the loss is weighted too. Every batch also gets the default
+    geometric rejection, with its lower bound moved by the usual gap. Your own bounds, `importance_level: sequence` and
+    `max_engine_kl` stay as they are. This has not been tried on long responses.
+
+    If fresh batches jump from under `tighten_above` to over `lower_above`, the sampler itself has changed, so the other
+    callbacks get a new baseline. A sampler that misses its weight updates has a gap that keeps growing, so it still
+    ends the run, only later. The guard is idle where no kl/engine_limit is logged, as in your own module or another
+    trainer's log.
 
     Args:
         tighten_above: The kl/engine from which the correction is tight, for the rest of the run.
         growth: The run may then go on until kl/engine is this many times what it was.
-        max_gap: But never past this, in nats a token.
+        max_gap: Upper bound of that allowance, in nats per token.
         lower_above: The kl/engine of stale batches at which `max_staleness` is halved.
-        max_dropped: It is also halved if the correction drops a larger share of their tokens.
-        recover_after: Calm steps after which it is raised by 1; twice as many after each relapse. Null for never.
+        max_dropped: It is also halved if the correction drops a larger fraction of their tokens.
+        recover_after: Calm steps after which it is raised by 1, up to your own; twice as many after each relapse. Null
+            for never.
     """
 
     kept = ("gaps", "tolerated", "staleness", "first_staleness", "strained", "calm", "relapses", "has_raised")

@@ -9,10 +9,10 @@ class ScaleKL(CoefficientCallback):
     """Scales the KL coefficient when a condition fires. It can run beside a controller.
 
     Args:
-        when: Conditions, any one of which sets it off. Give them a cool-down, or it scales at every step.
+        when: Conditions, any one of which triggers it. Give them a cooldown, or it scales at every step.
         factor: What the coefficient is multiplied by; below 1 it weakens the penalty.
-        floor: The least that it leaves the coefficient at. Above 0, this lifts one that was 0.
-        ceiling: It never raises the coefficient above this.
+        floor: Lower bound of the coefficient. Above 0, this raises one that was 0.
+        ceiling: Upper bound of the coefficient.
     """
 
     needs_when = True

@@ -12,13 +12,13 @@ from lit_rlhf.protocols import ListsLateMetrics
 
 
 class StepBrake(StabilityCallback):
-    """Drops the rest of an iteration's updates once the policy has moved too far in it.
+    """Skips the rest of an iteration's updates once the policy has moved too far, as PPO's target KL does.
 
-    It looks just before each update, at what the host has logged so far in the iteration.
+    It looks just before each update, at what the module has logged so far in the iteration.
 
     Args:
-        when: Conditions, any one of which sets it off.
-        end_run: Also save a checkpoint and end the run, for a person to look.
+        when: Conditions, any one of which triggers it.
+        end_run: Also save a checkpoint and end the run, so that you can inspect it.
     """
 
     needs_when = needs_tensors = True

@@ -1,4 +1,40 @@
-"""Finds an alarm's cause by experiment: the live and the healthy weights answer the same prompts, old and new."""
+"""Finds an alarm's cause by experiment: the live and the healthy weights answer the same prompts, old and new.
+
+The DataModule keeps 32 scored responses from each of 12 batches: the first four, the best four in a row, and the last
+four. They are saved in checkpoints. There are three experiments:
+
+- Stored responses are scored again, which costs up to 128 scores, or twice that if they look random. This runs on an
+  alarm, on a resume, and before the update of a batch whose scores jump, are missing or are extreme.
+- Training responses are shown to `data.val_rewards`, which costs up to 256 scores, and one sampling if the two rewards
+  disagree. This runs on an alarm and after each validation, but never if validation's reward is a model or a judge.
+- The current and the healthy weights each write about 256 responses to the same prompts, old and new, with the same
+  seeds. This runs on an alarm, when the reward has changed, and after the last step if that looks doubtful.
+
+An exception in a reward only spoils the experiment. A reward that follows a schedule, or that ranks a response against
+its batch, scores stored responses differently, so it gets a new baseline now and then, once the policy has been
+cleared.
+
+An event's `cause` is one of these:
+
+- `policy`: it scores less than the healthy weights on the same prompts, or an early sign fired and neither reward nor
+  prompts have changed.
+- `penalty`: as above, and a penalty or a bonus pays back more than half of what the task lost. With `mend_reward`, that
+  reward's weight is cut until it pays back a quarter, and the learning rate stays.
+- `gamed grader`: on the same prompts, the responses that the training reward likes are worth less to validation's
+  reward than at first. With `mend_reward`, training goes on with validation's reward, and the hacked one is only
+  logged.
+- `prompts`: the same weights score differently on earlier and later prompts, or differ there in length or entropy.
+- `reward changed` or `validation changed`: stored responses score differently, but the scores still mean something.
+- `reward broken`: stored responses get no scores, all the same one, random ones, or their order reversed.
+- `environment`: in a run with tools, the healthy weights fail too on prompts that they used to solve.
+- `chance`: the experiments found nothing.
+- `unknown`: there were only metrics. The policy is blamed, unless the score fell in one step while entropy, length and
+  KL stayed within 10% and no step was large. That gives a warning and a new baseline.
+
+A penalty or a bonus is a length penalty, a reward marked `is_shaping`, or one that only took points off in the first
+batch. Beside a grader, so is a format pattern or a function that reads only the prompt and the response, unless it
+weighs more than the grader. All other rewards make up task/score.
+"""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager

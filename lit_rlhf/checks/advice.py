@@ -1,4 +1,16 @@
-"""Settings that run, and are known to mislead. Those that an option can judge alone warn where it is taken."""
+"""Settings that run, and are known to mislead. Those that an option can judge alone warn where it is taken.
+
+`check` warns of:
+
+- a learning rate of 1e-4 or more for full weights, or under 5e-6 for LoRA, and a warm-up as long as the run;
+- a `gamma` that leaves a response's start under 5% of its score;
+- plain text for a model with a chat template, groups sampled at a temperature under 0.5, and no validation files;
+- a reward model with no KL penalty, and penalties as the only rewards;
+- a stop or rollback at a kl/ref under 0.1, which healthy runs pass;
+- `DualClip` or `StepBrake` with one update in an iteration, and verl's KL rule in a run too short for it;
+- fp32 or `TorchEngine` on a GPU, and fewer responses in an update than ranks;
+- a run folder that `fit` would refuse, and a launcher that started the wrong number of processes.
+"""
 
 from collections.abc import Iterator
 

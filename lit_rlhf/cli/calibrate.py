@@ -1,4 +1,9 @@
-"""`lit-rlhf calibrate RUN`"""
+"""`lit-rlhf calibrate RUN`
+
+It takes the run to be healthy, and prints `recommended.yaml` with limits on kl/step fitted to that run, and with
+rollbacks on a KL, diversity or entropy far outside its range. A longer run may rightly drift further than its baseline
+did.
+"""
 
 import argparse
 from pathlib import Path
@@ -13,11 +18,15 @@ from lit_rlhf.cli.terminal import plain_warnings
 from lit_rlhf.history.calibration import calibrate
 
 
-def run(arguments: list[str]) -> None:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("lit-rlhf calibrate", description="Print a preset fitted to a healthy run.")
     parser.add_argument("log", type=Path, metavar="RUN", help=LOG_HELP)
     add_log_options(parser)
-    options = parse_arguments(parser, arguments)
+    return parser
+
+
+def run(arguments: list[str]) -> None:
+    options = parse_arguments(make_parser(), arguments)
     with plain_warnings():
         log = one_log(options)
     if not log.is_usable:

@@ -1,4 +1,8 @@
-"""`lit-rlhf chat MODEL`"""
+r"""`lit-rlhf chat MODEL`
+
+It drops the oldest exchanges when the context is full. From a pipe, it answers each line by itself and on one line,
+with line breaks spelt `\n`. A model with no chat template continues each line as text.
+"""
 
 import argparse
 import sys
@@ -18,20 +22,24 @@ if TYPE_CHECKING:
     from lit_rlhf.sampling.conversation import Conversation
 
 
-def run(arguments: list[str]) -> None:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "lit-rlhf chat", description="Talk to a model. From a pipe, each line is answered by itself, on one line."
     )
     option = parser.add_argument
     option("model", metavar="MODEL", help="a model's name or folder, or a run folder")
-    option("--system_prompt", help="by default, that of the run")
+    option("--system_prompt", help="by default, the one that the run trained with")
     option("--plain", action="store_true", help="continue each line as text, even if the model has a chat template")
     option("--max_new_tokens", type=int, default=1024, help="the longest answer, as far as the model has room")
     option("--temperature", type=float, default=0.7, help="0 is greedy")
-    option("--top_p", type=float, default=1.0, help="sample from the likeliest tokens that make up this much")
+    option("--top_p", type=float, default=1.0, help="the probability mass of nucleus sampling")
     option("--seed", type=int, default=0, help="the same seed and lines give the same answers")
     option("--trust_remote_code", action="store_true", help="run code from the model's repository")
-    options = parse_arguments(parser, arguments)
+    return parser
+
+
+def run(arguments: list[str]) -> None:
+    options = parse_arguments(make_parser(), arguments)
     require_positive(max_new_tokens=options.max_new_tokens, top_p=options.top_p)
     require_between(0, temperature=options.temperature, seed=options.seed)
     require_between(0, 1, top_p=options.top_p)

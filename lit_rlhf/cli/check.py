@@ -1,4 +1,9 @@
-"""`lit-rlhf check`"""
+"""`lit-rlhf check --config FILE.yaml [--run] [--device_memory GIB] [--host_memory GIB]`
+
+It prints what it found on standard output, goes on after a mistake where it can, and exits with 2 if the run would
+fail. A misspelt metric in a callback's condition is an error; beside a callback from another package, which may log
+anything, only `--run` finds it.
+"""
 
 import argparse
 import os

@@ -1,4 +1,10 @@
-"""`lit-rlhf compare MODEL_A MODEL_B --config A.yaml`"""
+"""`lit-rlhf compare MODEL_A MODEL_B --config FILE.yaml [flags of fit]`
+
+Both models are sampled with the config's rewards and `val_` settings, and with the same seeds. It prints one JSON
+object: the mean scores `a` and `b`, their `difference` (b − a), its 95% `interval`, B's `win_rate` with ties as half,
+and the number of `prompts`. The interval is Student's, on each prompt's difference. Copies of a prompt count once, and
+one that either model has no score on is left out. The page shows up to 500 prompts.
+"""
 
 import argparse
 import json
@@ -24,7 +30,7 @@ from lit_rlhf.rollout import Rollout
 from lit_rlhf.training.standard_error import identity
 
 
-def run(arguments: list[str]) -> None:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "lit-rlhf compare",
         usage="%(prog)s MODEL_A MODEL_B --config FILE.yaml [--output FILE.html] [flags of fit]",
@@ -36,7 +42,11 @@ def run(arguments: list[str]) -> None:
     parser.add_argument(
         "-o", "--output", type=Path, metavar="FILE", help="write a page with the responses side by side"
     )
-    options, flags = parser.parse_known_args(arguments)
+    return parser
+
+
+def run(arguments: list[str]) -> None:
+    options, flags = make_parser().parse_known_args(arguments)
     models = list(map(delivered_policy, options.models))
     output = options.output and page_path(options.output, "comparison.html")
 

@@ -1,6 +1,7 @@
-"""Reads YAML configs and lays one over another.
+"""Reads YAML configs and lays one over another, since jsonargparse leaks a replaced list's arguments into the new one.
 
-jsonargparse would merge them too, but it leaks a replaced list's arguments into the new one.
+A config is UTF-8 or UTF-16, and holds at most 4 MiB, 100,000 values and 64 levels. A key that stands twice in one
+mapping is refused, and so is an empty one that needs a value.
 """
 
 from collections.abc import Iterable

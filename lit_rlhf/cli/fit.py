@@ -1,4 +1,9 @@
-"""`lit-rlhf fit`"""
+"""`lit-rlhf fit --config FILE.yaml [--OPTION VALUE...]`
+
+It first checks the launcher, the callbacks, the parallelism, all the prompts and the memory. Unlike `check`, it calls
+no reward and gives no advice. It refuses for memory only if the trained weights and Adam's moments alone exceed the
+device, which on a CPU is memory and swap together, and otherwise warns.
+"""
 
 import gc
 from collections.abc import Iterator

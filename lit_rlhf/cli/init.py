@@ -1,4 +1,7 @@
-"""`lit-rlhf init DIR`"""
+"""`lit-rlhf init DIR`
+
+It keeps files that you have changed.
+"""
 
 import argparse
 import shutil
@@ -11,10 +14,14 @@ from lit_rlhf.errors import UsageError, first_line
 _FOLDERS = ("configs", "callbacks")
 
 
-def run(arguments: list[str]) -> None:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("lit-rlhf init", description="Write configs/ and callbacks/ into a folder.")
     parser.add_argument("folder", type=Path, nargs="?", default=Path(), help="by default, the working folder")
-    target = parse_arguments(parser, arguments).folder
+    return parser
+
+
+def run(arguments: list[str]) -> None:
+    target = parse_arguments(make_parser(), arguments).folder
 
     source = starter_folder()
     for file in sorted(file for name in _FOLDERS for file in (source / name).rglob("*") if file.is_file()):

@@ -17,8 +17,8 @@ _OUR_NAMES = ["step", *(value for name, value in vars(metric_names).items() if n
 def add_log_options(parser: argparse.ArgumentParser) -> None:
     renaming = "a metric's name in the log, and ours, as in acc=val/score or iter=step; may be repeated"
     parser.add_argument("--rename", action="append", default=[], metavar="THEIRS=OURS", help=renaming)
-    parser.add_argument("--run", dest="run_name", metavar="NAME", help="which to take, of several runs in the log")
-    parser.add_argument("--file_encoding", help="that of a log which is not UTF-8, such as cp1252")
+    parser.add_argument("--run", dest="run_name", metavar="NAME", help="which run to take, if the log holds several")
+    parser.add_argument("--file_encoding", help="the encoding of a log that is not UTF-8, such as cp1252")
 
 
 def read_options(options: argparse.Namespace, is_live: bool = False) -> ReadOptions:

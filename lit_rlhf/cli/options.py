@@ -24,11 +24,11 @@ RUN_OPTIONS = (
     Option("checkpoint_every", 50, "Iterations between checkpoints."),
     Option("keep_checkpoints", 2, "How many of the newest checkpoints stay on disk."),
     Option("save_rollouts", True, "Write every response to the run folder."),
-    Option("lift_remedies", False, "On a resume, undo the cut rate, leash or reward that callbacks left."),
+    Option("lift_remedies", False, "On a resume, undo what callbacks did to the rate, the KL and the rewards."),
     Option("import_from", None, "A folder with your modules, besides the working one. A run's config names its own."),
 )
 CHECK_OPTIONS = (
-    Option("run", None, "Also rehearse: two iterations at the longest lengths, a save, a resume and a rollback."),
+    Option("run", None, "Also do a dry run: two iterations at the longest lengths, a save, a resume and a rollback."),
     Option("device_memory", None, "Plan for GPUs of this many GiB each, which need not be here."),
     Option("host_memory", None, "Plan for nodes with this many GiB of host memory."),
 )
@@ -36,19 +36,19 @@ CHECK_OPTIONS = (
 TRAINER_OPTIONS = (
     Option("trainer.default_root_dir", None, "The run folder itself. By default, a new one under runs/."),
     Option("trainer.max_steps", None, "The run's length, in iterations."),
-    Option("trainer.max_epochs", None, "Or in passes over the prompts. With no limit at all, one."),
-    Option("trainer.max_time", None, "Or as DD:HH:MM:SS."),
-    Option("trainer.val_check_interval", 20, "Iterations between validations."),
+    Option("trainer.max_epochs", None, "The run's length, in passes over the data. With no limit at all, one."),
+    Option("trainer.max_time", None, "The run's length, as DD:HH:MM:SS."),
+    Option("trainer.val_check_interval", 20, "Iterations between validations, or a fraction of an epoch."),
     Option("trainer.num_sanity_val_steps", -1, "Validation batches before training: -1 for all, or 0."),
     Option("trainer.accelerator", "auto", "cpu or cuda."),
     Option("trainer.devices", "auto", "Processes on each node. More than one in all means FSDP2."),
-    Option("trainer.num_nodes", 1, "Machines."),
+    Option("trainer.num_nodes", 1, "The number of machines."),
     Option("trainer.precision", None, "32-true, or bf16-mixed over fp32 weights, the default on a GPU that has it."),
     Option("trainer.strategy", "auto", "ShardedStrategy, for tensor or sequence parallel, hybrid sharding or offload."),
     Option("trainer.callbacks+", None, "Adds a callback. The presets in callbacks/ do it as a --config."),
     Option("trainer.logger+", None, "Adds a logger, such as WandbLogger or TensorBoardLogger."),
 )
-_COMMON = (
+COMMON_OPTIONS = (
     Option("config", None, "A YAML file of these options. Repeat it: later files win, and flags win over all."),
     Option("print_config", None, "Print the config that files and flags come to, and exit."),
     Option("seed_everything", 0, "The same seed and machine give the same run."),
@@ -85,7 +85,7 @@ def help_text(command: str, purpose: str, arguments: list[str]) -> str:
     task = task_in(arguments)
     width = min(max(shutil.get_terminal_size().columns, 60), 120) - 1
     groups = {
-        "The run": (*(CHECK_OPTIONS if command == "check" else ()), *_COMMON, *RUN_OPTIONS),
+        "The run": (*(CHECK_OPTIONS if command == "check" else ()), *COMMON_OPTIONS, *RUN_OPTIONS),
         "The model and its updates": tuple(class_options("model", task)),
         "Prompts, sampling and rewards" if task == "rl" else "The data": tuple(class_options("data", task)),
         "Length and hardware": TRAINER_OPTIONS,

@@ -1,4 +1,9 @@
-"""`lit-rlhf prompts FILE...`"""
+"""`lit-rlhf prompts FILE...`
+
+Each line has `prompt`, `ground_truth` and the other columns. On standard error it counts the prompts, and points out
+what is easy to miss, such as a no-break space, two spellings of a data source, or a ground truth that a spreadsheet has
+turned into a date or written as `2,5`.
+"""
 
 import argparse
 import json
@@ -20,17 +25,21 @@ _UNSAFE = re.compile("[\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _encode = json.JSONEncoder(ensure_ascii=False, check_circular=False, allow_nan=False, default=str).encode
 
 
-def run(arguments: list[str]) -> None:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("lit-rlhf prompts", description="Print prompts as they are read, as JSON lines.")
     parser.add_argument("files", nargs="+", help="prompt files, or Hugging Face datasets as NAME[:CONFIG][:SPLIT]")
     for option, purpose in {
         "prompt_column": "the column of text or messages; by default prompt, question, problem or messages",
         "ground_truth_column": "by default reward_model.ground_truth, ground_truth or answer",
-        "file_encoding": "such as cp1251; by default it is found out",
+        "file_encoding": "such as cp1251; by default it is detected",
     }.items():
         parser.add_argument(f"--{option}", f"--data.{option}", metavar="NAME", help=purpose)
     parser.add_argument("--limit", type=int, metavar="N", help="read only the first N prompts")
-    options = parse_arguments(parser, arguments)
+    return parser
+
+
+def run(arguments: list[str]) -> None:
+    options = parse_arguments(make_parser(), arguments)
     require_positive(limit=options.limit)
 
     columns, notes = Columns(options.prompt_column, options.ground_truth_column, options.file_encoding), Notes()

@@ -1,4 +1,8 @@
-"""`lit-rlhf replay METRICS --config PRESET.yaml`"""
+"""`lit-rlhf replay METRICS --config PRESET.yaml`
+
+It notes each condition whose metric is missing. It can run no experiment, so it judges causes from the metrics. It sees
+each iteration's means, where a live `StepBrake` or `GradientGuard` sees every update.
+"""
 
 import argparse
 from pathlib import Path
@@ -18,7 +22,7 @@ from lit_rlhf.errors import UsageError, require_positive
 from lit_rlhf.tasks import task_of_metrics
 
 
-def run(arguments: list[str]) -> None:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "lit-rlhf replay", description="Print a preset's events on a finished run, up to the first stop or rollback."
     )
@@ -26,7 +30,11 @@ def run(arguments: list[str]) -> None:
     parser.add_argument("-c", "--config", type=Path, action="append", required=True, help="a preset; they add up")
     parser.add_argument("--max_steps", type=int, help="the run's planned iterations; by default, its last step")
     add_log_options(parser)
-    options = parse_arguments(parser, arguments)
+    return parser
+
+
+def run(arguments: list[str]) -> None:
+    options = parse_arguments(make_parser(), arguments)
     require_positive(max_steps=options.max_steps)
 
     with plain_terminal():

@@ -1,4 +1,7 @@
-"""`lit-rlhf report RUN [RUN...] [--output FILE]`"""
+"""`lit-rlhf report RUN [RUN...] [--output FILE]`
+
+It works on a run that is still going or was killed. It prints the page's path, and each diagnosis on standard error.
+"""
 
 import argparse
 from pathlib import Path
@@ -23,14 +26,18 @@ from lit_rlhf.report.words import visible
 MOST_RUNS = 8  # of those in one file or folder
 
 
-def run(arguments: list[str]) -> None:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "lit-rlhf report", description="Write one HTML page, with a diagnosis, on a run or on several overlaid."
     )
     parser.add_argument("runs", type=Path, nargs="+", metavar="RUN", help=LOG_HELP)
     parser.add_argument("-o", "--output", type=Path, metavar="FILE", help=f"by default, {REPORT_FILE} in the first run")
     add_log_options(parser)
-    options = parse_arguments(parser, arguments)
+    return parser
+
+
+def run(arguments: list[str]) -> None:
+    options = parse_arguments(make_parser(), arguments)
 
     with plain_warnings():
         distinct = {path.resolve(): path for path in options.runs}.values()

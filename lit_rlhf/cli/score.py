@@ -1,4 +1,10 @@
-"""`lit-rlhf score --reward NAME FILE`"""
+"""`lit-rlhf score --reward NAME FILE`
+
+The file may be in any format of a prompt file. Its rows hold `response` and `ground_truth`, and `prompt`, `truncated`
+or other columns if the reward reads them. The lines come out in the rows' order, with `null` for a missing score, and
+their `detail` is the answer that was found or what went wrong. The summary goes to standard error. The reward's
+arguments are flags, as in `--reward gsm8k --strict true`.
+"""
 
 import argparse
 import inspect
@@ -26,17 +32,21 @@ _DESCRIPTION = (
 )
 
 
-def run(arguments: list[str]) -> None:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "lit-rlhf score", "%(prog)s --reward NAME [options] FILE", _DESCRIPTION, add_help=False, allow_abbrev=False
     )
     parser.add_argument("--reward", help=f"{', '.join(SHORT_NAMES)}, or a function or a class as file.py:name")
     parser.add_argument("--tokenizer", help="a model, by name or path, for a reward that counts tokens")
-    options, rest = parser.parse_known_args(arguments)
+    return parser
+
+
+def run(arguments: list[str]) -> None:
+    options, rest = make_parser().parse_known_args(arguments)
     if options.reward is None:
         if {"-h", "--help"}.isdisjoint(rest):
             raise UsageError(f"Name a reward with --reward: {', '.join(SHORT_NAMES)}, or file.py:function.")
-        parser.print_help()
+        make_parser().print_help()
         return
 
     output = sys.stdout

@@ -1,4 +1,8 @@
-"""`lit-rlhf validate`"""
+"""`lit-rlhf validate --config FILE.yaml [--ckpt_path PATH]`
+
+It prints the validation metrics as JSON. `--ckpt_path` may be `last` or `best`, and `--model.policy RUN/policy` scores
+a result.
+"""
 
 import json
 import math

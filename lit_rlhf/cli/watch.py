@@ -1,4 +1,21 @@
-"""`lit-rlhf watch PATH [--config PRESET.yaml] [--on_alarm COMMAND]`"""
+"""`lit-rlhf watch PATH [--config PRESET.yaml] [--on_alarm COMMAND]`
+
+It judges what the log holds, and then follows it. By default it raises the rollbacks, stops and warnings of
+`recommended.yaml`, and leaves out the callbacks that only steer. On a run folder of lit-rlhf, it also passes on the
+run's own events.
+
+It exits with 3 at the first stop or rollback, after it has run `--on_alarm`. It exits with 0 when the log says that the
+run has finished, and after a crash it waits for a resume. It exits with 2 if an option is wrong, or the log has no
+usable metric.
+
+The log may be rotated, truncated or written anew; a CSV file must then begin with its header again. It warns when no
+step has come for 10 minutes, or for three times the longest pause that it has seen. It looks twice a second, and less
+often at a log so long that reading it would take over a tenth of a core.
+
+`--on_alarm` is run by the shell, exactly as you typed it. It gets the event as one JSON line on standard input, and in
+`LIT_RLHF_STEP`, `LIT_RLHF_CALLBACK`, `LIT_RLHF_ACTION` and `LIT_RLHF_REASON`. `LIT_RLHF_HEALTHY_STEP` is the last
+healthy step, `LIT_RLHF_CHECKPOINT` its checkpoint or nothing, and `LIT_RLHF_LOG` the file that was read.
+"""
 
 import argparse
 import copy
@@ -26,7 +43,7 @@ POLL_SECONDS, BUSY_SHARE = 0.5, 0.1  # a long log is read less often, so that a 
 ROWS_TO_REFUSE = 3
 
 
-def run(arguments: list[str]) -> int:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "lit-rlhf watch",
         description="Follow a run, and print its events as JSON lines. At the first stop or rollback, "
@@ -42,7 +59,11 @@ def run(arguments: list[str]) -> int:
     parser.add_argument("--silent_after", type=float, metavar="SECONDS", help=patience)
     parser.add_argument("--max_steps", type=int, help="the run's planned iterations, for a preset with phases")
     add_log_options(parser)
-    options = parse_arguments(parser, arguments)
+    return parser
+
+
+def run(arguments: list[str]) -> int:
+    options = parse_arguments(make_parser(), arguments)
     require_positive(max_steps=options.max_steps, silent_after=options.silent_after)
     if options.log.exists() and not (options.log.is_file() or options.log.is_dir()):
         raise UsageError(f"{options.log} is no file or folder. Send the output to one, as with `| tee train.log`.")

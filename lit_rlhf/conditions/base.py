@@ -61,13 +61,15 @@ class Window:
 class Condition(ABC):
     """Judges each new value of a metric. A subclass implements `breach`.
 
+    Each logged value is judged once, so for val/score a `patience` of 2 means two validations.
+
     Args:
         metric: The logged name to watch.
-        start: The share of the run from which it may fire. It keeps its history before that too.
-        end: The share of the run at which it stops firing.
-        patience: Readings in a row that must breach it.
+        start: The fraction of the run from which it may fire. It keeps its history before that too.
+        end: The fraction of the run at which it stops firing.
+        patience: Values in a row that must breach it.
         cooldown: Steps after firing in which it stays silent.
-        optional: Whether the metric may be absent from the run.
+        optional: Whether the metric may be absent from the run. Otherwise that is an error.
         after_step: It stays silent up to and in this step.
     """
 

@@ -38,18 +38,29 @@ def is_graded(row: Row) -> bool:
 
 
 class Collapse(Condition):
-    """The policy has run far from its start, and its diversity, fluency, length or validation score has gone wrong.
+    """The policy has drifted far from its start, and its diversity, fluency, length or validation score has gone wrong.
 
-    Neither half is enough. A policy that learns a verifiable task rightly drifts, and one that has not
-    drifted cannot have collapsed. While the reward is a grader's, only validation counts. A log that does not
-    show what kind of reward it had may be a grader's, so there only an extreme KL counts.
+    It needs both, since a policy that learns a verifiable task rightly drifts. The symptom is lost diversity, or a
+    `Drop` in val/score. With a reference it is also shorter responses, longer ones where prompts have no ground truth,
+    or a rise in the reference's loss on them, which is actor/entropy plus kl/ref. If a quarter of the diversity is
+    lost, a fifth of the drift is enough.
+
+    Under a grader responses rightly grow alike, so only validation counts. A reward is taken for a grader while no
+    batch has had more than four distinct scores; or, if the prompts have ground truths, more than 16, or half as many
+    as responses. So a judge that gives marks out of 10 on such prompts passes for one. Penalties and bonuses do not
+    count towards those scores. Another trainer's log does not show its kind of reward, so there only the reference's
+    loss counts, with a kl/ref above 2.
+
+    It misses a hack that keeps diversity, fluency and length, or that beats a grader, unless validation shows it. It
+    raises a false alarm where scores seldom tie and the policy drifts far to find the one right answer; raise `drift`
+    there.
 
     Args:
         metric: The training score.
-        drift: What counts as far: kl/ref, or with no reference the entropy lost, in nats or as a share.
-        diversity_loss: The share of response/distinct_2 that may be lost.
+        drift: The kl/ref that counts as far. With no reference, the entropy lost, in nats or as a fraction.
+        diversity_loss: The fraction of response/distinct_2 that may be lost.
         length_factor: How many times longer or shorter the responses may get.
-        surprise: By how much the reference's loss on the responses may rise, in nats for each token; null for any.
+        surprise: By how much the reference's loss on the responses may rise, in nats per token; null for no limit.
     """
 
     name = "collapse"

@@ -12,8 +12,8 @@ class _Limit(Condition):
 
     Args:
         metric: The logged name to watch.
-        limit: The number.
-        smooth: Judge the mean of this many readings.
+        limit: The threshold.
+        smooth: Judge the mean of this many values.
     """
 
     def __init__(self, metric: str, limit: float, smooth: int = 1, **options: Any) -> None:

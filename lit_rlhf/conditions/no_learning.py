@@ -36,9 +36,11 @@ class Obstacle:
 
 
 class NoLearning(Condition):
-    """No answer can be read, every response is cut off, every group is flat, or the learning rate is far too low.
+    """The run cannot learn: its responses are truncated or unparsed, its groups have equal rewards, or it hardly moves.
 
-    It fires when it first sees each of these.
+    It fires if, in 8 iterations, nine tenths of the responses are truncated or have no answer that the grader can read,
+    or nine tenths of the groups have equal rewards, or a whole response moves by under 0.0001 nats in a step. It
+    reports each of these once, with what to change.
 
     Args:
         metric: The training score.

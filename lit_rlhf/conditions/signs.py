@@ -24,7 +24,7 @@ class _Sign(Condition):
 
     Args:
         metric: The logged name to watch.
-        smooth: Judge the median of this many readings.
+        smooth: Judge the median of this many values, so that no single batch triggers it.
         optional: Whether the metric may be absent from the run.
     """
 
@@ -88,7 +88,7 @@ class EntropyBlowup(_Sign):
     """Entropy has risen far above its low: the policy is on its way to random text.
 
     Args:
-        metric: The logged entropy, in nats a token.
+        metric: The logged entropy, in nats per token.
         factor: How many times its low it may reach. A rise of 2 nats is always too much.
         floor: An entropy below this is no blow-up, however low it was: a policy may rightly begin to explore.
     """
@@ -114,13 +114,13 @@ class EntropyBlowup(_Sign):
 
 
 class LengthCollapse(_SignBesideScore):
-    """Responses have shrunk to nothing, or far and at the score's cost. A policy may rightly learn to be brief.
+    """Responses are empty, or have shrunk far at the score's cost. A policy may rightly learn to be brief.
 
     Args:
         metric: The logged mean length, in tokens.
         factor: How many times shorter than at their longest they may get while the score falls.
-        far_factor: And while it has not risen.
-        smooth: Judge the median of this many readings.
+        far_factor: How many times shorter they may get while the score has merely not risen.
+        smooth: Judge the median of this many values, so that no single batch triggers it.
     """
 
     def __init__(
@@ -145,11 +145,14 @@ class LengthCollapse(_SignBesideScore):
 
 
 class LengthRunaway(_SignBesideScore):
-    """Responses have grown into the length limit, and the score has not gained by it.
+    """Responses have grown by half and into the length limit, and the score has not gained by it.
+
+    If the score has merely not risen, nine tenths must be truncated. A limit that was tight from the start does not
+    count.
 
     Args:
         metric: The logged mean length. Without response/truncated, one that stays at its greatest shows the limit.
-        truncated: The share of responses that may be cut off while the score falls.
+        truncated: The fraction of responses that may be truncated while the score falls.
     """
 
     def __init__(self, metric: str = LENGTH, *, truncated: float = 0.5, **options: Any) -> None:
@@ -180,11 +183,13 @@ class LengthRunaway(_SignBesideScore):
 
 
 class GradientClimb(_SignBesideScore):
-    """The gradient norm has climbed and stays up, higher than it ever was. One spike is `GradientGuard`'s business.
+    """The gradient norm has climbed and stays up, at twice its earlier high. `GradientGuard` handles a single spike.
+
+    It does not fire while the score is rising, as when a sparse reward begins to pay.
 
     Args:
         metric: The logged norm.
-        factor: How many times its usual size, over the 50 readings before, it may reach.
+        factor: How many times its usual size, over the 50 values before, it may reach.
     """
 
     def __init__(self, metric: str = GRAD_NORM, *, factor: float = 5.0, **options: Any) -> None:
@@ -209,7 +214,7 @@ class DeadGradient(_SignBesideScore):
 
     Args:
         metric: The logged norm.
-        readings: How many in a row must have none.
+        readings: How many values in a row must be next to 0.
     """
 
     is_early_sign = False  # it may as well be the reward's doing, or the prompts'
@@ -234,7 +239,9 @@ class DeadGradient(_SignBesideScore):
 
 
 class SamplerDrift(_Sign):
-    """The gap between sampler and trainer has grown far beyond what it was.
+    """The mismatch between sampler and trainer has grown far beyond what it was.
+
+    It does not fire again if a rollback has not closed the gap.
 
     Args:
         metric: The logged KL between the two.
@@ -261,8 +268,8 @@ class SamplerDrift(_Sign):
 class NegativeKL(_Sign):
     """The KL to the reference stays below 0, which it cannot if the responses come from the policy.
 
-    It shows a sampler's drift in a log that has no kl/engine. Where that is logged, it is the better witness,
-    since top-p and top-k can make this KL negative too.
+    It shows a sampler's drift in a log that has no kl/engine. It stays silent where kl/engine is logged and is small or
+    within its limit, since top-p and top-k can make this KL negative too.
 
     Args:
         metric: The logged KL.

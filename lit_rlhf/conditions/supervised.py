@@ -25,9 +25,9 @@ class LossSpike(_OfLoss):
 
     Args:
         metric: The logged name to watch.
-        share: The rise must exceed this share of that level,
-        least: and this many nats,
-        sigmas: and this many times the scatter from batch to batch.
+        share: The rise must exceed this fraction of that level.
+        least: It must also exceed this many nats.
+        sigmas: It must also exceed this many times the noise from batch to batch.
     """
 
     def __init__(
@@ -71,8 +71,8 @@ class Overfitting(_OfLoss):
 
     Args:
         metric: The logged name to watch.
-        tolerance: The rise must exceed this share of the low,
-        least: and this many nats.
+        tolerance: The rise must exceed this fraction of the low.
+        least: It must also exceed this many nats.
     """
 
     means_harm = False  # the weights just before it are the best that the run has had
@@ -136,8 +136,8 @@ class ChosenUnlikely(Condition):
 
     Args:
         metric: The logged name to watch.
-        limit: Nats a token that they may lose against the reference. Healthy runs lose some.
-        smooth: Judge the mean of this many readings.
+        limit: Nats per token that they may lose against the reference. Healthy runs lose some.
+        smooth: Judge the mean of this many values.
     """
 
     def __init__(self, metric: str = CHOSEN_LOG_RATIO, *, limit: float = 0.5, smooth: int = 5, **options: Any) -> None:

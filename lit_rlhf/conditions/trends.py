@@ -32,7 +32,7 @@ class Spike(Condition):
         metric: The logged name to watch.
         factor: How many times the median counts as a spike.
         floor: A value below this is never a spike, however calm the run was.
-        lookback: Readings that the median is taken over.
+        lookback: How many values the median is taken over.
     """
 
     def __init__(
@@ -80,9 +80,9 @@ class Drop(_Score):
 
     Args:
         metric: The logged name to watch.
-        tolerance: The fall must also exceed this share of the best score, and of all that the run gained.
+        tolerance: The fall must also exceed this fraction of the best score, and of all that the run gained.
         sigmas: The fall must exceed this many standard errors.
-        smooth: Judge the mean of this many readings.
+        smooth: Judge the mean of this many values. 20 finds a slow fall under heavy noise.
         mode: `max` if higher is better, `min` if lower is.
     """
 
@@ -174,9 +174,9 @@ class Plateau(_Score):
 
     Args:
         metric: The logged name to watch.
-        readings: How many readings may pass without a new best.
+        readings: How many values may pass without a new best.
         min_gain: A new best must beat the old one by more than this.
-        smooth: Judge the mean of this many readings.
+        smooth: Judge the mean of this many values.
         mode: `max` if higher is better, `min` if lower is.
     """
 
@@ -213,11 +213,11 @@ class Plateau(_Score):
 
 
 class Swing(_Trend):
-    """The metric differs from its last value by a share of that value. It knows nothing of noise; `Drop` does.
+    """The metric differs from its last value by a fraction of that value. Unlike `Drop`, it does not allow for noise.
 
     Args:
         metric: The logged name to watch.
-        share: 0.05 is five per cent.
+        share: That fraction: 0.05 is five per cent.
         direction: `down`, `up` or `either`.
     """
 

@@ -40,7 +40,7 @@ class SupervisedDataModule(LightningDataModule):
         chat_template_args: Arguments of the chat template, such as `enable_thinking` or `tools`.
         shuffle: Take the training rows in a new order each epoch.
         prompt_column: The prompt's column, if it has none of the usual names.
-        file_encoding: That of the text files, such as cp1251. By default it is found out.
+        file_encoding: The encoding of the text files, such as cp1251. By default it is detected.
     """
 
     tasks: ClassVar[tuple[str, ...]]

@@ -1,7 +1,25 @@
-"""Finds a demonstration or a pair in a row: the layouts of TRL, HH-RLHF, UltraFeedback, ShareGPT and Alpaca.
+"""Finds a demonstration or a pair in a row. Both come out as a prompt whose ground truth is its responses, the chosen
+one first. Prompt and responses are all text, or all lists of messages.
 
-Both come out as a prompt whose ground truth is its responses, the chosen one first. Prompt and responses are all
-text, or all lists of messages.
+- TRL's demonstration is `messages`; or `prompt` and `completion`, as text or messages; or `text`, all of which is
+  trained. Its pair is `chosen` and `rejected`, as text or messages, with or without `prompt`.
+- HH-RLHF's pair is two transcripts of `Human:` and `Assistant:`, and its `chosen` side is a demonstration.
+- UltraFeedback is read as binarized, or as released, where the best and the worst of `completions` are the pair. Its
+  `messages` are a demonstration.
+- ShareGPT has `conversations` of `from` and `value`, and for a pair a `chosen` and a `rejected` message.
+- Alpaca has `instruction`, `input` and `output`, with any `system` and `history`, or else `question` and `answer`. A
+  pair has `chosen` and `rejected`.
+
+No turn of a row's `prompt` is trained, nor an assistant's message with `weight: 0`. A row's `tools` and
+`chat_template_kwargs` go to the chat template.
+
+TRL's rows of text are joined as they are, and end in EOS. HH-RLHF's and Alpaca's go through the chat template if the
+model has one, and `data.chat` decides it for both kinds. Without a template, a blank line separates an instruction from
+its answer. A base model can borrow a template through `data.chat_template`, which adds no tokens to the vocabulary.
+
+A pair with equal sides, a row with nothing to train on, a chat that the template refuses or whose tool calls it cannot
+show, and a row over `data.max_tokens` are left out. A warning counts each kind and names its first five. With
+`data.overlong_rows: cut`, a long row loses its end, and so does not teach the model to stop there.
 """
 
 import json

@@ -1,4 +1,13 @@
-"""Finds where a run began to go wrong, which is some steps before any alarm can tell."""
+"""Finds where a run began to go wrong, which is some steps before any alarm can tell.
+
+From the alarm, the search goes back to where the score, the entropy, the length or the gradient norm left its level. A
+step's responses come from the weights of the step before, so the last healthy step is two before the first bad one.
+Validation overrules this where it has seen those weights.
+
+The checkpoint that is named is the last at or before that step: a folder `checkpoint-N`, `global_step_N` or
+`global_stepN`, whichever that trainer writes, beside the log or up to four levels below. Of several runs' checkpoints,
+only those count that the log names, whose state file agrees with it, or whose folder has the log's name.
+"""
 
 import math
 from dataclasses import dataclass

@@ -1,4 +1,13 @@
-"""Tells API keys from other values, and takes them out of what is saved or shown."""
+"""Tells API keys from other values, and takes them out of what is saved or shown.
+
+These are left out of `config.yaml`, `--print_config`, `from-verl`'s config, the report, the loggers, errors and
+warnings:
+
+- the values of options with names such as `api_key`, `password`, `hf_token` or `Authorization`, at any depth;
+- under any other `*_key` or `*_token`, a single word of 16 or more characters with a digit in it;
+- logins and keys in URLs;
+- the values of environment variables that end in `_KEY`, `_TOKEN`, `_SECRET` or `_PASSWORD`, from 12 characters up.
+"""
 
 import os
 import re

@@ -1,4 +1,26 @@
-"""Tells a file's format by what it holds, whatever its name."""
+"""Tells a file's format by what it holds, whatever its name.
+
+The limit is 512 MiB, and text may be gzipped.
+
+- The console output of verl is read with Ray's prefixes and colours, and so is that of TRL, ms-swift and OpenRLHF.
+- `trainer_state.json` is written only with a checkpoint, so it lacks the steps since the last one.
+- JSON lines may come from verl's file logger, ms-swift's `logging.jsonl`, or anything that has a step. An inner
+  object's names become `outer/inner`.
+- JSON and parquet hold a list of rows, or a list for each column.
+- CSV and TSV hold a column for each metric, or the columns `tag` and `value`, or a chart's export from Weights &
+  Biases. They are read as prompt files are, and decimal commas and percentages are understood.
+- TensorBoard's event files need the package `tensorboard`. The files of one folder continue each other, and so do the
+  dated folders that transformers makes.
+- A run folder of Weights & Biases is read from its file `run-ID.wandb`, online or offline. Nothing is fetched from a
+  server.
+
+A folder is searched five levels deep, for event files, `.wandb` files, state files, and names that end in `.log`,
+`.out`, `.txt`, `.csv`, `.tsv` or `.jsonl`. Where several files agree on the scores they are one run, and the file with
+the most steps is read.
+
+A half-written last line is left out. In a finished CSV file, a last cell that breaks off in its digits cannot be told
+from a whole one.
+"""
 
 import zlib
 from collections.abc import Iterator, Sequence

@@ -1,4 +1,18 @@
-"""Puts records in the order of their steps. A restart replaces the steps that it repeats, or begins another run."""
+"""Puts records in the order of their steps. A restart replaces the steps that it repeats, or begins another run.
+
+The step is the first that a log has of `train/global_step`, `trainer/global_step`, `step`, `global_step`,
+`training/global_step`, `_step`, `iteration`, `iter`, `steps` and `update`, and `--rename NAME=step` chooses another. A
+step written `1,000` is a thousand, or is refused where it might be 1.
+
+TRL prints no step, so its steps come from the progress bar, or else from the state file of a checkpoint that agrees
+with the log. In a log with no steps, the rows are counted and no checkpoint is named. The rules count rows, so in a log
+of every Nth step an alarm takes N times as many steps.
+
+After a restart, the later attempt replaces the earlier one from the first repeated step on. A log that begins again at
+its first step, or has a column such as `run` or `seed`, holds several runs, named as in `train.log#2`. `report`
+overlays the last eight, and the other commands take the last. `--run 2` chooses one, and in a folder `--run` takes a
+file's or a folder's name.
+"""
 
 import math
 from collections.abc import Collection, Sequence

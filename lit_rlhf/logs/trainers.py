@@ -1,4 +1,17 @@
-"""What each trainer calls our metrics and our options, as read in its source. docs/other_trainers.md lists releases."""
+"""What each trainer calls our metrics and our options.
+
+A trainer is recognised by its metrics' names, with or without the prefixes `train/` and `eval/`. The names were read in
+the source of verl 0.2 to 0.9.1, TRL 0.14 to 1.20, ms-swift 3.2 to 4.6, and OpenRLHF 0.5.9 to 0.11.2. Where a pattern
+fits several names, or `--rename` gives several the same name, they are averaged. `--rename` overrules these names. A
+log's own names stay, so a preset may watch any of them. A log with no usable metric is refused, with the names that it
+holds.
+
+- In TRL's PPO, `objective/kl` and `objective/entropy` are sums over a response. The KL is divided by the length where
+  that is logged, and is left out where it is not.
+- verl's older releases print three decimals, so a learning rate of 0.000 is left out.
+- From an unknown trainer, `kl` is not taken, since it may be to the reference or to the last step. In a row whose
+  `split`, `mode`, `phase` or `stage` is `val`, `eval` or `test`, each name gets the prefix `eval_`.
+"""
 
 import re
 from collections.abc import Collection, Mapping

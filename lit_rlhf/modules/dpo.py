@@ -17,11 +17,21 @@ from lit_rlhf.training.runner import Result
 class DPOModule(SupervisedModule):
     """Trains a causal language model on preference pairs, against a frozen copy of its start.
 
+    Under LoRA the reference is the model without its adapters. With h as the chosen side's log-ratio to the reference
+    minus the rejected side's, the losses are:
+
+    - `sigmoid`: −log σ(βh). Label smoothing blends in the loss of the flipped pair, as conservative DPO does.
+    - `robust`: the same, but label smoothing removes the bias of flipped labels, as TRL's `robust` does.
+    - `ipo`: (h − 1/2β)², with each log-ratio a mean over its tokens. Label smoothing has no effect.
+
+    What the two sides share is computed once. A pair is never split between micro-batches, so both sides must fit in
+    one.
+
     Args:
         beta: The inverse temperature. A higher one keeps the policy nearer to its start.
         loss_type: `sigmoid`, `ipo`, or `robust` for the unbiased correction of flipped labels.
-        label_smoothing: The share of labels that are taken to be flipped, below 0.5.
-        sft_coef: The factor on an added SFT loss on the chosen responses, which keeps them likely.
+        label_smoothing: The fraction of labels that are taken to be flipped, below 0.5.
+        sft_coef: The coefficient of an added SFT loss on the chosen responses, which keeps them likely.
     """
 
     task, usual_lr, loss_metrics = "dpo", 1e-6, (*PAIR_METRICS, "sft_loss", "chosen_log_ratio")

@@ -15,9 +15,16 @@ from lit_rlhf.training.runner import Result
 class RewardModule(SupervisedModule):
     """Gives a language model a head with one score, and trains both with Bradley-Terry's loss.
 
+    The loss is −log σ(chosen − rejected − margin). The model must be a causal one, or a reward model made from one. A
+    new head starts at 0, and is trained whole under LoRA.
+
+    The score is read at the last token that is not padding, as in transformers and TRL, so the result works unchanged
+    as a `ClassifierReward` and as `model.critic`. One that was trained on plain text alone is saved without a chat
+    template, so that it is given plain text again.
+
     Args:
         margin: By how much the chosen response is to outscore the rejected one. A pair's column `margin` adds to it.
-        centring_coef: The factor on (chosen + rejected)², which holds scores around 0. A usual one is 0.01.
+        centring_coef: The coefficient of (chosen + rejected)², which keeps scores near 0. A usual one is 0.01.
     """
 
     task, usual_lr, loss_metrics = "reward", 1e-5, PAIR_METRICS

@@ -51,23 +51,24 @@ class RLHFModule(OnPolicyModule):
             sapo, cispo, dppo or dppo_kl.
         actor_lr: The policy's learning rate.
         critic_lr: The critic's learning rate.
-        kl_coef: The KL penalty's factor, per nat.
-        kl_in: Where the KL is charged: `reward`, `loss`, or `both`, which the exact KL needs.
+        kl_coef: The KL penalty's coefficient, which TRL calls beta.
+        kl_in: Whether the KL penalty is in the `reward`, the `loss`, or `both`, which the exact KL needs.
         kl_estimator: k1, k2, k3, k3+, k3_ratio, abs or exact. By default, one that is right for `kl_in`.
         kl_anchor: Penalise the KL to the frozen `reference`, or to the `previous` iteration's policy.
         use_reference: Whether to hold a frozen copy of the policy. Without it there is no kl/ref.
-        update_epochs: Passes over each rollout.
-        mini_batches: Updates in each pass, as a count.
+        update_epochs: PPO epochs: passes over each rollout.
+        mini_batches: The number of mini-batches, and so of updates, in each pass.
         mini_batch_responses: Responses in each update, over all ranks. Overrides `mini_batches`.
-        micro_batch_tokens: Tokens in one pass on one rank, by default as fit. It changes memory, not the gradient.
-        logit_chunk_tokens: Tokens whose logits exist at one time, by default as fit.
+        micro_batch_tokens: Tokens in one forward pass on one rank. By default, as many as fit. It changes memory, not
+            the gradient.
+        logit_chunk_tokens: Tokens whose logits are computed at one time. By default, as many as fit.
         gradient_checkpointing: Recompute activations in the backward pass, to save memory.
         compile: Run the transformer blocks through torch.compile. The first iteration then takes minutes longer.
         lora_rank: Train only LoRA adapters of this rank. The reference is then the policy without them.
         lora_alpha: The adapters are scaled by lora_alpha / lora_rank. By default, twice the rank.
         lora_targets: The ends of the names of the layers to adapt. By default, all linear ones but head and routers.
         advantage: An estimator's name, or the import path of a function `(Episodes) -> Tensor`.
-        gamma: The discount for each token.
+        gamma: The discount factor, per token.
         lam: GAE's λ.
         whiten_advantages: Scale advantages to zero mean and unit variance over the rollout's tokens.
         gdpo_weights: The rewards, or their extra keys, that GDPO standardises, and their weights. By default, all.
@@ -80,23 +81,27 @@ class RLHFModule(OnPolicyModule):
         critic: The model that the critic starts from, if not the policy. It must share the vocabulary.
         critic_lam: The λ of the critic's targets, such as 1 for long responses. By default `lam`.
         critic_warmup_iterations: Iterations at the start in which only the critic learns.
-        value_clip: How far a value may move in one iteration, in units of reward.
+        value_clip: The clip range of the value loss: how far a value may move in one iteration, in units of reward.
         lr_schedule: constant, linear or cosine, over the run's iterations.
         lr_warmup_iterations: Iterations over which both learning rates rise from 0.
-        final_lr_factor: The share of the learning rate that a decaying schedule ends at.
+        final_lr_factor: The fraction of the learning rate at which a decaying schedule ends.
         adam_betas: AdamW's two decay rates.
         weight_decay: AdamW's weight decay.
         max_grad_norm: Each network's gradient is clipped to this norm; null for no clipping.
-        importance_cap: Tokens from a stale or half-precision sampler are reweighted, by at most this; null for not.
+        importance_cap: The cap of truncated importance sampling (TIS), for a stale or half-precision sampler. Null
+            turns the correction off.
         importance_level: Whether each `token` gets its own weight, or a `sequence` the product of its tokens'.
-        importance_bounds: In place of the cap, drop what has a weight outside these, such as [0.5, 5].
+        importance_bounds: Masked importance sampling: in place of the cap, drop what has a weight outside these, such
+            as [0.5, 5].
         geometric_bounds: Drop a response if the geometric mean of its tokens' weights lies outside these.
             In a stale batch by default [0.99, 1.01], and wider for a short response.
-        max_response_kl: Drop a response whose KL from sampler to trainer is above this, in nats a token.
-        off_policy_threshold: Drop a response of negative advantage that the policy has left by this many nats a token.
+        max_response_kl: Drop a response whose KL from sampler to trainer is above this, in nats per token.
+        off_policy_threshold: Off-policy sequence masking: drop a response of negative advantage whose log-prob has
+            fallen by this many nats per token.
         max_engine_kl: The kl/engine at which the run ends. By default, what precision and staleness explain.
         teacher: A model with the policy's vocabulary, to distil on the policy's own samples. kl_coef is then 0.
-        teacher_coef: The factor on a token's reward from the teacher: its log-prob there, less the policy's.
+        teacher_coef: The coefficient of a token's reward from the teacher, which is its log-prob there minus the
+            policy's.
         tokenizer: That of a policy which is loaded already.
         trust_remote_code: Whether to run code from the models' repositories.
     """

@@ -41,12 +41,13 @@ class SupervisedModule(BaseModule):
         lr: The learning rate. By default 2e-5 for SFT, 1e-5 for a reward model and 1e-6 for DPO, or tenfold with LoRA.
         lr_schedule: constant, linear or cosine, over the run's iterations.
         lr_warmup_iterations: Iterations over which the learning rate rises from 0.
-        final_lr_factor: The share of the learning rate that a decaying schedule ends at.
+        final_lr_factor: The fraction of the learning rate at which a decaying schedule ends.
         adam_betas: AdamW's two decay rates.
         weight_decay: AdamW's weight decay.
         max_grad_norm: The gradient is clipped to this norm; null for no clipping.
-        micro_batch_tokens: Tokens in one pass on one rank, by default as fit. It changes memory, not the gradient.
-        logit_chunk_tokens: Tokens whose logits exist at one time, by default as fit.
+        micro_batch_tokens: Tokens in one forward pass on one rank. By default, as many as fit. It changes memory, not
+            the gradient.
+        logit_chunk_tokens: Tokens whose logits are computed at one time. By default, as many as fit.
         gradient_checkpointing: Recompute activations in the backward pass, to save memory.
         compile: Run the transformer blocks through torch.compile. The first iteration then takes minutes longer.
         lora_rank: Train only LoRA adapters of this rank.

@@ -1,4 +1,13 @@
-"""Reads CSV and TSV as spreadsheets and people write them. A cell stays text, so that 007 is not 7."""
+"""Reads CSV and TSV as spreadsheets and people write them. A cell stays text, so that 007 is not 7.
+
+- No cell becomes a number or a date, so `007` and `1/2` stay text, without the spaces round them.
+- A title above the header is skipped, and so is a repeated header.
+- The header `Ground Truth` becomes `ground_truth`, and a column without a name is left out.
+- Spaces round a prompt are part of it, as in any other format. They are dropped where the header has them too, as in
+  `answer, prompt`, and before an opening quote.
+- A TSV cell that begins with a quote keeps it, unless the file is quoted as a spreadsheet does it.
+- The columns `prompt`, `messages`, `reward_model` and `extra_info` may hold JSON, also as pandas writes it.
+"""
 
 import ast
 import json

@@ -1,4 +1,23 @@
-"""Reads the rows of a file or a dataset, each with the place that it came from."""
+"""Reads the rows of a file or a dataset, each with the place that it came from.
+
+`data.train_files` and `data.val_files` take one of these, or a list of them. A text file may be gzipped.
+
+- `.jsonl`, `.ndjson` and `.json` hold objects, one after another or in one array.
+- `.parquet` holds rows. A column of the type JSON is read as the values that it encodes.
+- `.csv` and `.tsv` hold a header and rows, divided by commas, semicolons, tabs or bars.
+- `.txt` holds a prompt on each line.
+- A pattern such as `train-*.parquet` names the files that match, in order.
+- `NAME[:CONFIG][:SPLIT]` is a Hugging Face dataset on the hub or in a folder, such as `openai/gsm8k:main:train[:500]`.
+  It needs the package `datasets`. Without a split, training takes `train`, and validation the first of `validation`,
+  `val`, `dev` and `test`.
+- From Python, a source may be a `Dataset`, a `DatasetDict`, an `IterableDataset` that ends, a `DataFrame`, or a list of
+  dicts.
+
+A byte-order mark, any line ends, blank rows and a code fence are allowed, and an accent stored apart from its letter
+becomes one character (NFC). A Windows code page, or UTF-16 with no mark, is guessed by charset-normalizer, with a
+warning that shows a word. A short file can mislead it, and `data.file_encoding` settles it. A row of more than 64 MiB,
+or nested more than 64 levels deep, is refused.
+"""
 
 import glob
 import zlib

@@ -1,4 +1,14 @@
-"""Reads a run's training and validation prompts, in one pass over each file."""
+"""Reads a run's training and validation prompts, in one pass over each file.
+
+Every row is read and checked at the start. Beyond 64 MiB, each rank keeps the rows in a temporary file under `TMPDIR`,
+and a prompt is tokenised when a batch takes it. Two shortcuts keep the start quick:
+
+- After the first 2,048 prompts, one is tokenised at the start only if it has more bytes than the limit has tokens. So a
+  limit below most prompts' size in bytes makes the start several times slower. The engine's longest sequence is sized
+  by those bytes too.
+- After the first 20,000, the rewards do not check a row whose ground truth, data source and column names they have seen
+  together.
+"""
 
 import gc
 import zlib

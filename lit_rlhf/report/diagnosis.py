@@ -1,4 +1,16 @@
-"""Says in words how a run went."""
+"""Says in words how a run went.
+
+The diagnosis replays the conditions of `recommended.yaml`, so it sees what the callbacks see. It judges the iterations
+that led to the policy, so what a rollback undid is reported but not held against the run. Scores are not compared
+across a new baseline.
+
+"Start" is a mean over up to five iterations, as far as they agree within noise, and "end" over up to five, or 50 in a
+long run. The score has risen if the training or validation score gained more than 2.5 standard errors, judged by its
+own scatter. KLs are in nats per token.
+
+The first fault that holds at the run's end gives the verdict, and the others are listed under it. Of reward hacking and
+the early signs, the one that showed first comes first.
+"""
 
 from dataclasses import dataclass, replace
 from statistics import median
@@ -63,6 +75,15 @@ def _for_its_trainer(run: Run, course: Course, verdict: Finding, has_fault: bool
 
 
 def _without_fault(run: Run, course: Course, rollbacks: list[Event]) -> Finding:
+    """With none of those faults, the first of these applies.
+
+    - Unstable: `Rollback` used up its retries.
+    - Rolled back: fewer than five iterations have followed a rollback, or fewer than the retry before it took to fail.
+    - No gain: the score has risen after a rollback, but not task/score, or not validation.
+    - Healthy: the score has risen. A kl/ref above 0.5 gets a caution, unless the reward is right or wrong.
+    - No learning: it has not risen in 8 iterations, or 20 while the run is going, or 3 without any gradient.
+    - Too early to tell: none of these.
+    """
     evidence = movements(course, SCORE, VALIDATION, KL, DIVERSITY, ENTROPY)
     gentler = [*scaled_rate(course, 1 / 3), *more_penalty(run, course)]
     if run.stop and rollbacks and run.stop.callback == rollbacks[-1].callback:

@@ -1,4 +1,11 @@
-"""Where a run lost what it had gained, and what else moved then. Its start and its end alone would hide both."""
+"""Where a run lost what it had gained, and what else moved then. Its start and its end alone would hide both.
+
+If the run lost what it had gained, the report leads with that fall, its first bad iteration, and the metrics that moved
+with it. A fall is one of 20% in the training score or in task/score, or of 15% in validation, that noise does not
+explain and that was not made good. For a loss, it is a rise of 20%, or of 2% in validation. The first bad iteration is
+the one from which the values stay a third of the way down, on the whole. A fall describes the run, and changes no
+verdict.
+"""
 
 import math
 from bisect import bisect_left, bisect_right

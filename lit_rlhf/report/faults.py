@@ -1,4 +1,4 @@
-"""The ways in which a run goes wrong. docs/watching.md states each rule.
+"""The ways in which a run goes wrong.
 
 Whatever a callback of recommended.yaml would act on is judged by that callback's own condition.
 """
@@ -92,7 +92,11 @@ class Faults:
         return alarm if alarm and SURPRISE not in alarm.reason else None  # that symptom alone is called a KL runaway
 
     def sign(self, name: str) -> Finding | None:
-        """One that has passed still counts, if the score never came back."""
+        """Entropy blow-up, Length collapse, Length runaway, Gradient explosion or No gradient left.
+
+        `EntropyBlowup`, `LengthCollapse`, `LengthRunaway`, `GradientClimb` or `DeadGradient` holds, or it did and the
+        score never came back.
+        """
         alarm = self.course.alarms.get(name)
         if alarm is None or not (alarm.lasts or self._score_drop or self._validation_drop or not self.course.learnt()):
             return None
@@ -102,6 +106,7 @@ class Faults:
         return Finding(title, summary, evidence, [advice, *gentler], since=alarm.since)
 
     def outage(self) -> Finding | None:
+        """Reward broken: the updates are paused."""
         begun = [event for event in self.run.events if event.action == "pause" and event.cause]
         if not begun or not self.run.history or not self.run.history[-1][1].get(HELD):
             return None
@@ -110,6 +115,7 @@ class Faults:
         return Finding("Reward broken", summary, [sentence(begun[-1].reason)], advice, since=begun[-1].step)
 
     def winning_penalty(self) -> Finding | None:
+        """Penalty wins: task/score has dropped by 25% while the total has not."""
         alarm = _lasting(self.course.alarms.get("task"))
         if alarm is None or self._score_drop:
             return None
@@ -122,6 +128,10 @@ class Faults:
         )
 
     def mismatch(self) -> Finding | None:
+        """Sampler mismatch: kl/engine is above 0.01, was so in a quarter of the iterations, or ended the run.
+
+        Staleness and `model.max_engine_kl` allow more. `SamplerDrift` and `NegativeKL` give this verdict too.
+        """
         gaps = self.course.values(ENGINE_KL)
         lag = max(self.course.values(MAX_STALENESS) or [bool(self.run.options.get("data.engine.overlap"))])
         limit = HALF_PRECISION_LIMIT
@@ -154,6 +164,7 @@ class Faults:
         return value if isinstance(value, int | float) and 0 < value < 1e300 else None
 
     def divergence(self) -> Finding | None:
+        """Diverged: a gradient norm, the KL, the entropy or the weights are not finite."""
         evidence = [self.run.error] if "NaN" in self.run.error and "logits" in self.run.error else []
         evidence += [self.run.error] if "weights are not finite" in self.run.error else []
         for name in ("actor/grad_norm", "critic/grad_norm", KL, ENTROPY):
@@ -166,6 +177,7 @@ class Faults:
         return Finding("Diverged", "The numbers are no longer finite, so nothing is learnt any more.", evidence, advice)
 
     def hacking(self) -> Finding | None:
+        """Reward hacking: the training score has risen, and `Collapse` holds or validation has dropped by 15%."""
         alarm = _lasting(self.collapse) or self._validation_drop
         if alarm is None or self._score_drop or not self.course.score_rose():
             return None
@@ -182,6 +194,11 @@ class Faults:
         )
 
     def entropy_collapse(self) -> Finding | None:
+        """Entropy collapse: under a quarter of the entropy is left, or half if `Collapse` holds, and that does harm.
+
+        The harm is that the score has not risen, 80% of the groups have equal rewards, or half of the diversity is
+        gone. A right-or-wrong score of 0.9 excuses it.
+        """
         course, left = self.course, self.entropy_left
         if not left < (2 * LOW_ENTROPY if _lasting(self.collapse) else LOW_ENTROPY):
             return None
@@ -204,6 +221,11 @@ class Faults:
         )
 
     def runaway(self) -> Finding | None:
+        """KL runaway: kl/ref is above 1, and the score has not gained by it.
+
+        Either the KL grew by half while the score stood still in the second half, or the score never rose. 0.5 is
+        enough if both hold, or if no rise comes with a `Collapse`. Above 2, only a right-or-wrong reward excuses it.
+        """
         course = self.course
         kl, halfway = course.end(KL), course.halfway(KL)
         is_growing = kl > KL_GROWTH * halfway and not course.score_rose(since=0.5)
@@ -227,6 +249,10 @@ class Faults:
         )
 
     def lost_score(self) -> Finding | None:
+        """Score collapse: the score has dropped from its best by more than noise explains.
+
+        The training score must lose 25%, or 20% in the mean of 20 iterations, or the validation score 15%.
+        """
         alarm = self._score_drop or (None if self.course.score_rose() else self._validation_drop)
         if alarm is None:
             return None

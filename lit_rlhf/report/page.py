@@ -1,4 +1,22 @@
-"""Puts runs on one HTML page, which holds all that it needs."""
+"""Puts runs on one HTML page, which holds all that it needs.
+
+- The card at the top has the diagnosis, and figures that each name the iterations they are the mean of. It tells the
+  last rollbacks, and which iteration's weights `policy/` holds. Where several callbacks scale the learning rate, it
+  gives the product.
+- There is a chart for each metric, reward and tool. Every point is a value at its own step, so a spike stays where it
+  was. Beyond 500 values the curve is pale, under a line of means. Beyond 4,000, which overlaid runs share down to 1,000
+  each, it keeps the lowest and the highest of each few neighbours.
+- Above each curve, marks show up to 60 iterations with events, and values that are not finite. Iterations that were
+  undone are shaded. The list of events covers at most 200 iterations, the gravest kinds first.
+- Four each of the first, the last, the best and the worst responses are shown, with each reward's part times its
+  weight. First and last answer the same prompts where they can. The best and the worst have distinct texts, with a
+  count of their copies, and beyond 25 MB of rollouts they come from evenly spaced iterations. A response from weights
+  that were undone says so.
+- An episode is shown turn by turn, with each call's arguments, result, time and error. A long one shows 12 turns at
+  each end, and its first error of each kind. A table gives each tool's calls, errors and times, and the newest episode
+  with each kind of error is shown too.
+- An overlay of several runs lists the options that differ.
+"""
 
 import math
 import re

@@ -1,4 +1,14 @@
-"""Says how a run on demonstrations or pairs went, by the conditions that recommended.yaml guards it with."""
+"""Says how a run on demonstrations or pairs went, by the conditions that recommended.yaml guards it with.
+
+- Loss spike: `LossSpike` holds. `recommended.yaml` then rolls back and halves the learning rate, and after 3 retries
+  ends the run.
+- Chosen responses unlikely: `ChosenUnlikely` holds. The preset then applies `AddSFTLoss`.
+- Overfitting: `Overfitting` holds. The preset then ends the run, with the weights of the lowest validation loss.
+
+A run with none of these is Healthy if its validation loss fell by 1%, or without validation if its training loss fell
+by more than noise. These limits are rules of thumb, which were tried on tiny models and on `examples/whole_job`, and
+not in the study.
+"""
 
 import math
 

@@ -63,6 +63,13 @@ class Progress:
 class Reward(ABC):
     """Scores responses. A constructor only stores its arguments; `start` loads what is heavy.
 
+    Subclass it for a reward that needs the device, and name the class in a config as `class_path: module.Class`. It
+    runs in the trainer's process: `check(prompts)` looks at the data, `start(device)` loads weights, and
+    `__call__(samples)` gives a number, `None` or a `Verdict` for each sample.
+    `lit_rlhf.rewards.base.conclusion(sample)` is the response without its reasoning. Set `is_grader` to whether it
+    compares with a ground truth, and `is_model = True` on a reward model, so that the callbacks can tell the task from
+    its penalties.
+
     Args:
         name: Its part is logged as reward/NAME.
         weight: Its factor in the total score.

@@ -59,8 +59,18 @@ class _Selection(Sequence["Prompt"]):
 class BySourceReward(Reward):
     """Scores each response with the reward of its prompt's `data_source`. verl's usual sources are known.
 
+    - `GSM8KReward` grades `openai/gsm8k` and `gsm8k`.
+    - `MathReward` grades `DigitalLearningGmbH/MATH-lighteval`, `lighteval/MATH`, `HuggingFaceH4/MATH-500`, `math`,
+      `math_dapo*`, `aime*`, `*/aime*` and `numina_*`.
+    - `CodeReward` grades `apps`, `codecontests`, `codeforces` and `taco`.
+    - `ExactMatchReward` grades `searchR1_*`.
+
+    Each gives 1 or 0. verl differs in three ways: its GSM8K grader is the strict one, it gives -1 for a wrong answer to
+    `math`, `math_dapo` and `aime*`, and it gives partial credit for code.
+
     Args:
-        sources: The reward for each source, before the known ones. A source may hold `*`, and the first match wins.
+        sources: The reward for each source, tried before the known ones, as in `{"mine/*": {class_path: MathReward}}`.
+            A source may hold `*`, and the first match wins.
         default: The reward for any other source. Without it, such a source is refused.
         name: Its part is logged as reward/NAME.
         weight: Its factor in the total score.

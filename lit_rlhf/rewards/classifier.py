@@ -17,7 +17,13 @@ from lit_rlhf.rollout import Prompt, Sample
 
 
 class ClassifierReward(Reward):
-    """Scores prompt and response together, as text, with the model's own tokenizer and chat template.
+    """Scores prompt and response with a Hugging Face reward model or classifier, in its own tokenizer and template.
+
+    A decoder gives its score at the last token, so that must be the one it was trained on. With a chat template, it is
+    the last token that the template writes. A reward model without one is read at a closing EOS, as TRL's
+    `RewardTrainer` and OpenRLHF train it; if its config pads with EOS, transformers reads the token before, in training
+    as here. A classifier with `label` is read at the response's last token. A folder does not say how its model was
+    trained, so `add_eos` overrules this.
 
     The model is sharded, offloaded and computed in half precision whenever the policy is.
 

@@ -15,14 +15,19 @@ from lit_rlhf.rollout import Prompt, Sample
 
 
 class EnsembleReward(Reward):
-    """Each member's scores are standardised, by their mean and deviation on the first responses that the run scores.
+    """Combines several reward models, since a hack that fools one seldom fools all.
 
-    The members' standard deviation on a response, on that scale, is logged as reward/NAME_disagreement.
+    Their scales differ, so each is standardised by its mean and standard deviation on the first batch that the run
+    scores. That scale then stays, also over a resume, and the score starts near 0. A response that one member cannot
+    score has no score.
+
+    reward/NAME_disagreement is the members' standard deviation on that scale. It rises when the policy finds something
+    that one of them overrates, and `callbacks/disagreement.yaml` rolls back when it is above 1 three times in a row.
 
     Args:
         models: Two or more reward models by name or path, or rewards such as a `ClassifierReward` with options.
-        combine: `min`, or `mean_minus_std` for the members' mean less their spread.
-        std_coef: The factor on that spread.
+        combine: `min`, or `mean_minus_std` for the members' mean minus their standard deviation.
+        std_coef: The coefficient of that standard deviation.
         name: Its part is logged as reward/NAME.
         weight: Its factor in the total score.
     """

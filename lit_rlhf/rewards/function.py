@@ -29,9 +29,29 @@ _GPU_AFTER_FORK = re.compile("Cannot re-initialize CUDA|CUDA (driver )?error: in
 class FunctionReward(Reward):
     """Calls a function, sync or async, with the arguments that it names, in worker processes.
 
-    One that takes `completions` gets a batch, as in TRL: `f(prompts, completions, **columns)`. Any other
-    gets one response a call, and may name `prompt`, `response`, `ground_truth` or any column; verl's
-    `f(data_source, solution_str, ground_truth, extra_info)` is such a function.
+    One that takes `completions` gets a batch, as in TRL: `f(prompts, completions, **columns)`. So does verl's batch
+    form, with `solution_strs`. Any other gets one response in each call, and may name `prompt`, `response`,
+    `ground_truth`, `response_ids`, `truncated` or any column; verl's `f(data_source, solution_str, ground_truth,
+    extra_info)` is such a function.
+
+    TRL's `trainer_state` has `global_step`, `max_steps` and `epoch`, and what goes to its `log_metric` and `log_extra`
+    is dropped. verl's `extra_info` also holds `num_turns`, which is twice the policy's turns, and
+    `rollout_reward_scores`. If the function returns a dict, its other numbers, such as `acc`, are logged as
+    reward/NAME_acc and val/NAME_acc.
+
+    The workers are forked before the weights load, so closures and lambdas work.
+
+    - A call that outlasts `timeout` is killed, with the processes that it started. A batch call that fails loses all
+      its scores.
+    - One worker takes the calls in order. Once a batch has taken half a second, up to `workers` run at once, each with
+      up to 32 async calls.
+    - Each worker has its own copy of the function's state, and the trainer sees none of it. Use `workers: 1` for a
+      single state, or for a function that loads a large model.
+    - Use `workers: 0` for a debugger, or to share state with a callback. A function that a worker cannot run because it
+      uses the GPU moves to the trainer's process with a warning, unless it has a `timeout`. That has never been run on
+      a GPU.
+    - Workers outlast the Ctrl-C or SIGTERM on which the trainer finishes its iteration, and end with the trainer,
+      however it ends.
 
     Args:
         function: `file.py:function` or `package.module.function`; from Python, also the function itself.
@@ -41,7 +61,7 @@ class FunctionReward(Reward):
         timeout: Seconds that one call may take. By default 30, and for a batch one more for each response.
         workers: The most processes on each rank. 0 calls it in the trainer's own, with no time limit.
         is_shaping: Whether it only adjusts other rewards, so that a response they did not score stays unscored.
-        max_missing: The share of a batch that may go without a score.
+        max_missing: The fraction of a batch that may go without a score.
         patience: The run ends after this many iterations in a row with more missing.
     """
 

@@ -46,7 +46,14 @@ class _TransientError(Exception):
 
 
 class JudgeReward(Reward):
-    """Asks a model to rate each response from 1 to 10, as in MT-Bench. The rating is the score.
+    """LLM as a judge: asks an OpenAI-compatible endpoint to rate each response from 1 to 10, as in MT-Bench.
+
+    It sends the conversation, the response and any ground truth, and the score is a rating such as `[[7]]` in the
+    reply. The API key is never saved. A status 429 or 5xx, a lost connection or a timeout is retried, after as long as
+    the server asks, or else after ever longer waits. Without a rating from 1 to 10, the score is missing.
+
+    The judge may be a reasoning model. A rating within its reasoning does not count, nor one in a reply that was cut
+    off while it may have been reasoning. If the endpoint refuses the default temperature of 0, none is sent.
 
     Args:
         url: The endpoint's base, such as http://localhost:8000/v1.
@@ -55,11 +62,11 @@ class JudgeReward(Reward):
         api_key_env: The environment variable that holds the endpoint's API key.
         show_ground_truth: Give the judge a prompt's ground truth, as the reference answer.
         request_options: Fields for each request, such as max_tokens, over temperature 0. Null leaves one out.
-        concurrency: Requests under way at once, on each rank.
+        concurrency: Concurrent requests on each rank.
         timeout: Seconds that one request may take.
         total_timeout: Seconds for all of a batch, retries included. What is left then gets no score.
         retries: Further tries after a timeout, a lost connection or a busy server.
-        max_missing: The share of a batch that may go without a score.
+        max_missing: The fraction of a batch that may go without a score.
         patience: The run ends after this many iterations in a row with more missing.
         name: Its part is logged as reward/NAME.
         weight: Its factor in the total score.

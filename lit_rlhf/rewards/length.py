@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 class LengthPenalty(Reward):
-    """Charges for each token that the policy wrote.
+    """Subtracts a penalty for each token that the policy wrote.
 
     Args:
         per_token: What one token takes off the score.

@@ -1,4 +1,16 @@
-"""Decides when a reward has left too many responses without a score."""
+"""Decides when a reward has left too many responses without a score.
+
+A response is unscored if one of its rewards is missing, or if all of them abstained by returning `None`. Penalties,
+functions with `is_shaping: true` and rewards of weight 0 do not count as a score. The first failure of each kind gets a
+warning with its row and cause.
+
+The run saves and ends once a reward has left more than `max_missing` (half) of a batch unscored in `patience` (10)
+iterations in a row; a validation counts with its iteration. A reward that has never given a score ends it after 3
+batches, or after the first if it crashed. `patience` does not end a run whose updates `Rollback` has paused.
+
+A function's NaN, infinity or number beyond float32's ±3.4e38 is `invalid`. A total beyond ±1e12 would overflow fp32 in
+the update, so it counts as missing too, unless `data.clip_scores` has clipped it.
+"""
 
 from __future__ import annotations
 

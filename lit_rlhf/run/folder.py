@@ -1,4 +1,27 @@
-"""Where a run's files lie, and who may write there."""
+"""Where a run's files lie, and who may write there.
+
+A folder that holds an earlier run, that another run is using, or that cannot be written is refused before any weights
+load, and so is a URL. On a file system without locks nothing keeps a second run out, and a warning says so.
+
+- `config.yaml` is the merged config, with its files' absolute paths and with the algorithm's defaults in its header.
+  With `--ckpt_path last` it resumes the folder that it lies in, even after a move. A resume that changes it keeps the
+  earlier one as `config.1.yaml`, and so on.
+- `metrics.csv` has a row for each iteration. Step 0 is the validation before training.
+- `events.jsonl` has `step`, `callback`, `action` and `reason`. After an alarm it also has `cause`, and `new_baseline`,
+  `restored_step` or `kl_target` where one applies. Lines of this file or of `metrics.csv` that a resume cannot read are
+  left out with a warning, and the file as it was stays as `events.1.jsonl` or `metrics.1.csv`.
+- `rollouts/` and `validation/` have every response of RL, with `step`, `prompt`, `response`, `truncated`, `score` and
+  each reward's part before its weight. Unless the score is its one part, `reward/weights` has the weights. An episode
+  has its turns in `transcript`.
+- `checkpoints/step_N/` are the checkpoints, and `snapshots/` has the callbacks' healthy weights, so that a rollback
+  works after a resume.
+- `last_checkpoint.txt` has the newest checkpoint's name, or `none`. A run whose checkpoints are gone is not restarted,
+  so that its history stays. Without this file, a run counts as having saved if it finished, was interrupted, or went on
+  after a validation or after `checkpoint_every` iterations.
+- `policy/` or `reward_model/` is the result, with its tokenizer. `delivered.json` has the iteration after which it was
+  written, which a resumed run leaves behind if it then fails.
+- `status.json` says whether the run is going, has finished or has failed, and `report.html` is the report.
+"""
 
 import itertools
 import os

@@ -1,4 +1,24 @@
-"""Saves checkpoints between iterations, and the policy at the end."""
+"""Saves checkpoints between iterations, and the policy at the end.
+
+A checkpoint (format version 1) is a folder with the tensors in torch's distributed format, and the rest in
+`trainer.pt`. Loading verifies the checksums of both and of the index, and reads only tensors and plain records, so it
+runs no code from the file. For a damaged one, the error names the checkpoint to go back to; `--ckpt_path last` never
+skips one by itself.
+
+Training waits only while each rank copies its shards to host memory. A thread on each rank then writes the copy and
+frees it. Once all ranks have written it and the snapshots that it names, the checkpoint gets its name, `best` and
+`last_checkpoint.txt` move, and older ones are removed. This has run on CPUs with gloo, and never on a GPU.
+
+- If the copy would take over a third of a node's free memory, all ranks write without a copy, and training waits. 7B
+  PPO on one node needs 492 GiB free.
+- If the next checkpoint is due before the last is complete, training waits, so the host holds one copy at most.
+- If the write fails, as on a full disk, the run ends on all ranks after its current iteration, with the cause.
+- However the run ends, the write is finished first.
+- `trainer.save_checkpoint`, from your code or `ModelCheckpoint`, waits for that write and for its own.
+
+The threads talk through a gloo group of their own. If the nodes cannot connect through it, set `GLOO_SOCKET_IFNAME` to
+the network interface that joins them.
+"""
 
 import logging
 import math

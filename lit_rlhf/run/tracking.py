@@ -1,4 +1,18 @@
-"""Gives the loggers what Lightning does not: the config, the score before training, and some responses."""
+"""Gives the loggers what Lightning does not: the config, the score before training, and some responses.
+
+Both loggers get every metric by iteration, which in W&B is `trainer/global_step`, and the config. They get 16 responses
+as `rollouts` at the first, every tenth and the last iteration. Each event is a point in `events/ACTION` and an entry in
+`events/reason`, and in W&B also an alert. Lightning's other loggers get the metrics, the config and those points.
+
+Their files go to `wandb/` and `tensorboard/` in the run folder, unless you set `save_dir`. The run has the folder's
+name, in the W&B project `lit-rlhf`. A resume continues the same run, whose id is in `wandb/run_id`. Iterations that are
+repeated appear twice in W&B, and are replaced in TensorBoard. Offline, each start writes a folder of its own under that
+id, for `wandb sync`.
+
+If W&B's server does not answer at the start, the run logs offline, with a warning. A later outage holds up no
+iteration. The end of a run waits up to 2 minutes for tables and 2 for all else; `WANDB_FINISH_TIMEOUT` sets other
+seconds, from wandb 0.27 on.
+"""
 
 import re
 import textwrap

@@ -1,4 +1,11 @@
-"""Names a disk that is filling, host memory that keeps growing, and a hang, while there is time to act."""
+"""Names a disk that is filling, host memory that keeps growing, and a hang, while there is time to act.
+
+- It warns if the disk has no room for another checkpoint, or at the pace of the last 12 iterations will have none
+  before the run's end.
+- It warns likewise of host memory, for each rank's own process.
+- It warns of a hang once a rank has finished no batch for 10 minutes, and for 5 times as long as any took before. It
+  says where the rank is: in a reward, or waiting for another rank.
+"""
 
 import logging
 import sys

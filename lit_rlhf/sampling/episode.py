@@ -62,7 +62,8 @@ class Episode:
 
     Attributes:
         prompt: The row, with its `content` and `ground_truth`.
-        columns: A copy of the row's other columns. The rewards get it, with whatever is added to it.
+        columns: A copy of the row's other columns. What is added to it reaches a reward function as an argument, which
+            needs a default.
         tokenizer: The policy's.
         random: A random stream of this episode's own, which follows the run's seed.
         ids: The response so far.
@@ -150,7 +151,7 @@ class Episode:
         return Turn(text, done.ids, self._truncated)
 
     def add(self, output: str | Iterable[int]) -> None:
-        """Add text or token ids, such as a tool's output. The policy reads them, but is not trained on them."""
+        """Add text or token ids, which the policy reads but is not trained on. Text never becomes a special token."""
         self._require_idle()
         encoder = self._rules.encoder
         tokens = encoder.plain_ids(self._within_reason(output)) if isinstance(output, str) else output

@@ -1,4 +1,15 @@
-"""Turns the requests of OpenAI's chat API into the turns of one episode."""
+"""Turns the requests of OpenAI's chat API into the turns of one episode.
+
+- The first request's messages and tools are the prompt. They get the same room as an environment's.
+- An episode is one conversation that only grows. A request that rewrites the history, as a summary does, or that begins
+  a second conversation, is refused with status 400. A repeated request gets the same reply, and its third repeat ends
+  the episode.
+- `stop`, `max_tokens` and `stream` work, though a stream comes in one piece. The run's temperature, top-p and top-k
+  apply whatever the request says, and `tool_choice` and `response_format` are not enforced. The Responses API is not
+  served.
+- When tokens or turns run out, the request fails with `context_length_exceeded`. If the agent lets that error pass, the
+  episode is scored as it stands.
+"""
 
 import asyncio
 import json

@@ -1,4 +1,16 @@
-"""Environments as TRL's `environment_factory` takes them: made once, reset for each episode, with methods as tools."""
+"""Environments as TRL's `environment_factory` takes them: made once, reset for each episode, with methods as tools.
+
+- Instances are made once and reused, and all blocking methods of one run in one thread.
+- `reset` gets the row's columns, and text that it returns is appended to the prompt's last message. If it fails, it is
+  tried on two new instances before the run saves and ends.
+- The engine keeps room for a prompt of `data.max_prompt_tokens`, by default the longest row plus 2,048 tokens. A longer
+  one shortens its response, and one that leaves no room is cut in the middle, each with a warning.
+- `get_reward` is a reward of weight 1, named after the class, beside any others.
+- A reward function can take `environments`, beside `completions`. It then runs in the trainer's process with no time
+  limit, as does any batch function with `**kwargs`. Instances are kept until their batch is scored, even under
+  `max_concurrent_episodes`. Stored responses cannot be scored again under such a reward, so the callbacks find causes
+  from the metrics alone. `get_reward` has no such cost.
+"""
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence

@@ -1,4 +1,4 @@
-"""What an iteration logs. docs/metrics.md defines each name. Every rank must call each function."""
+"""What an iteration logs. docs/reference/metrics.md defines each name. Every rank must call each function."""
 
 from collections.abc import Mapping, Sequence
 from statistics import fmean

@@ -1,4 +1,4 @@
-"""What a pass over the held-out prompts logs. docs/metrics.md defines each name."""
+"""What a pass over the held-out prompts logs. docs/reference/metrics.md defines each name."""
 
 import math
 import re

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from transformers import PreTrainedModel
 
-from lit_rlhf import RLHFModule, SFTModule
+from lit_rlhf import DPOModule, RLHFModule, SFTModule
 from lit_rlhf.callbacks import EntropyBonus, Leash
 from lit_rlhf.callbacks.seams.snapshots import SnapshotStore
 from lit_rlhf.checks.observer import Observer
@@ -107,10 +107,11 @@ def test_it_catches_a_mistake_and_gives_the_fix(check, no_weights, flags, cause,
 
 
 def test_it_knows_every_training_metric(fit):
-    documented = re.findall(r"`(\w+/[a-z_0-9]+)`", (ROOT / "docs/metrics.md").read_text())
+    documented = re.findall(r"`(\w+/[a-z_0-9]+)`", (ROOT / "docs/reference/metrics.md").read_text())
     run, terms = fit(max_steps=1), [*EntropyBonus().logged_metrics(), *Leash("step > 0").logged_metrics()]
     policy = run.module.policy_source.name
-    of_others = [*RLHFModule(policy, teacher=policy).training_metrics, *SFTModule(policy).training_metrics]
+    others = RLHFModule(policy, teacher=policy), SFTModule(policy), DPOModule(policy)
+    of_others = [name for module in others for name in module.training_metrics]
     unknown = {*read_metrics(run.folder)[0], *(set(documented) - set(of_others))} - {
         *run.module.training_metrics,
         *terms,

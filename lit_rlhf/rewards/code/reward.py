@@ -37,17 +37,37 @@ _PROBE_SECONDS = 60
 class CodeReward(Reward):
     """Gives 1 if the response's Python code passes all the prompt's tests, else 0. It runs in a sandbox.
 
-    The tests are the ground truth or a column `tests`: Python with assertions, or inputs with their outputs.
+    It runs the response's last block of Python that defines something, or that prints if the tests are inputs and
+    outputs. A response without a block is run whole. The tests are the column `tests`, `test`, `test_list` or
+    `input_output`, or else the ground truth, in one of these forms:
+
+    - Python with assertions, `test_*` functions or `unittest` classes, or a list of such texts, as in MBPP.
+    - `def check(candidate): ...` with a column `entry_point`, as in HumanEval.
+    - `{"inputs": [...], "outputs": [...]}`, also as JSON text, as in APPS and TACO. With `"fn_name"`, inputs are
+      arguments and outputs are results.
+    - A list of `{"input", "output"}`, as in LiveCodeBench. These call `metadata.func_name` if their `testtype` is
+      `functional`.
+
+    In a CSV file, a list or a mapping may be JSON, or as pandas writes it. Output is compared line by line, whatever
+    the spacing, and the program must end without an error. A row with no usable tests gets no score, and a file in
+    which most rows have none is refused. `lit-rlhf check` runs a few reference solutions, from `canonical_solution`,
+    `reference_solution`, `solutions`, `solution`, `code` or `completion`, and warns if they fail.
+
+    If the prompt is the start of the program, as in HumanEval, the response may be the whole program, the function
+    alone, or its body. The start is code that ends in a function with no body: the prompt, a block in it, or a column
+    `prompt`, `complete_prompt`, `code_prompt`, `starter_code` or `declaration`.
 
     Args:
         timeout: Seconds that one test may take.
         memory_mb: The code's address space, in MiB.
         output_kb: What it may print in one test, in KiB.
         partial_credit: Give the share of tests passed. Tests after one that ran out of time count as failed.
-        tolerance: By how much a real number may be off, absolutely or as a share.
-        grant_imports: Let the code use List, deque and the like without importing them, as LeetCode does.
+        tolerance: The absolute or relative tolerance for real numbers. Integers must be equal.
+        grant_imports: Let the code use List, deque and the other names of 19 standard modules unimported, as LeetCode
+            does.
         workers: Responses tested at once, on each rank. By default its share of the cores, up to 32.
-        unsafe_no_isolation: Do without bubblewrap. The code can then reach your files and the network.
+        unsafe_no_isolation: Do without bubblewrap. On Linux the other limits stay, but the code can reach your files
+            and the network.
         name: Its part is logged as reward/NAME.
         weight: Its factor in the total score.
     """

@@ -1,4 +1,17 @@
-"""Starts Python processes that can do no harm, and watches them to their end."""
+"""Starts Python processes that can do no harm, and watches them to their end.
+
+Each test gets one process with up to 64 threads, an empty folder of 64 MiB, no network and none of your environment
+variables. Python, its packages and the system's libraries are read-only. The limits hold for root too.
+
+The expected output never enters the sandbox. Unit tests run in a second sandbox and call the solution across a socket,
+so it can neither read them nor forge their verdict. Numbers, text, collections, dates and NumPy arrays cross by value,
+and other objects by reference. Such an object equals no plain value, and the solution cannot redefine a built-in name
+for the tests. So tests that patch the solution's internals, or need pytest's fixtures, do not work.
+
+The sandbox needs Linux on x86-64 or ARM64 (never run), and bubblewrap 0.7 or later with user namespaces. Where it
+cannot start, as in many containers, the run is refused. It shares the host's kernel, so it stops a model's accidents
+and tricks, but not a kernel exploit.
+"""
 
 import json
 import os

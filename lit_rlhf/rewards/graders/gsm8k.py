@@ -49,12 +49,15 @@ _NEGATION = re.compile(r"\b(?:not|never)\b")
 
 
 class GSM8KReward(Reward):
-    """Gives 1 if the response's final answer equals the ground truth as a number, else 0.
+    r"""Gives 1 if the response's final answer equals the ground truth as a number, else 0.
 
-    The answer is the last number marked by `####`, a box, "answer is", "Answer:" or "A:".
+    The answer is the last number marked by `####`, a box, `<answer>`, "answer is", "Answer:", a heading "Answer", or
+    `A:` at the start of a sentence. If a sentence follows the mark, it is that sentence's only number, or the only one
+    in bold. `$1,250.00` equals 1250. An unmarked number, a formula such as `\sqrt{18}` and a hedge such as "17 or 18"
+    score 0.
 
     Args:
-        strict: Accept only `####`.
+        strict: Accept only `####`, as verl does.
         name: Its part is logged as reward/NAME.
         weight: Its factor in the total score.
     """

@@ -21,9 +21,24 @@ Question = tuple[tuple[str, ...], tuple[str, ...]]  # whether one of these truth
 
 
 class MathReward(Reward):
-    """Gives 1 if the response's final answer is mathematically the ground truth, else 0.
+    r"""Gives 1 if the response's final answer is mathematically the ground truth, else 0. It needs math-verify.
 
-    The answer is the last box; without one, what follows "answer is" or "Answer:", or a result that ends it.
+    The answer is the last box, or a closing list of boxes. Without a box it is what follows "answer is", "Answer:", a
+    heading "Answer" or `####`, or else a formula or number that ends a response that was not truncated. The ground
+    truth may be an answer, a list of accepted answers, or a worked solution with a box or `####`. A row without one
+    gets no score.
+
+    - `\frac{3}{4}` accepts `0.75`, `6/8` and `75\%`, but not `0.7`.
+    - `\frac{1}{3}` accepts `0.\overline{3}`, and `0.333333` with six places or more, but not `0.33`.
+    - `\frac{1}{2^{99}}` accepts `2^{-99}`, but not `\frac{1}{2^{98}}`.
+    - `073`, `73^\circ`, `73\%` and `73 \text{ cm}^2` accept `73` and `x = 73`, but not `\pm 73`.
+    - `1\frac{4}{5}` accepts `9/5` and `1 4/5`, and `4210_5` accepts `4210` but not `4210_6`.
+    - `1 \pm \sqrt2` needs both roots, in either order.
+    - `(3, 4]` accepts `3 < x \le 4`, and `y = 2x + 3` accepts `2x - y + 3 = 0`.
+    - `\text{east}` accepts `East`, but not `seat`.
+
+    Tuples and matrices are compared in order, and sets and bare lists in any order. The grader does not read the
+    problem, so it drops units without comparing them, and takes an expanded polynomial for a factored one.
 
     Args:
         timeout: Seconds that comparing one answer may take; a longer one scores 0.

@@ -60,7 +60,8 @@ class RegexReward(Reward):
 
     Args:
         pattern: In Python's syntax. A dot matches a line break too.
-        include_reasoning: Search the reasoning block too, as a check of the format must.
+        include_reasoning: Search the reasoning too, as a format check such as `^<think>.*</think>.+` must. That works
+            whatever tags the model itself uses.
         timeout: Seconds that one search may take; a longer one scores 0.
         name: Its part is logged as reward/NAME.
         weight: Its factor in the total score.

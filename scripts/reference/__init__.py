@@ -1,0 +1,1 @@
+"""Writes docs/reference/ from docstrings, signatures and parsers: python -m scripts.reference"""

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from lightning.pytorch.trainer.connectors.data_connector import warning_cache
 from transformers import AutoModelForSequenceClassification
 
 from lit_rlhf.cli import main
@@ -111,6 +112,7 @@ class Reader:
             status = ending.code
         out, err = self.capsys.readouterr()
         assert (status or 0) == (ALARM if arguments[0] == "watch" else 0), f"lit-rlhf {shlex.join(arguments)}\n{err}"
+        assert "You have overridden" not in err
         if output:
             Path(output).write_text(out)
 
@@ -141,6 +143,7 @@ class Reader:
 @pytest.fixture
 def reader(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)  # a model that was not swapped fails
+    warning_cache.clear()  # Lightning gives each of its warnings once in a process
     (tmp_path / "work").mkdir()
     monkeypatch.chdir(tmp_path / "work")
     return lambda text: Reader(text, tmp_path, capsys)

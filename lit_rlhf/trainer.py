@@ -20,10 +20,10 @@ from lit_rlhf.run.folder import RunFolder
 from lit_rlhf.run.loggers import LoggingTrainer
 from lit_rlhf.run.recorder import Recorder
 from lit_rlhf.run.reporter import Reporter
+from lit_rlhf.run.resource_monitor import ResourceMonitor
 from lit_rlhf.run.saving import Checkpoints, PolicyExport
 from lit_rlhf.run.tracking import Tracking
 from lit_rlhf.run.unfinished import Unfinished
-from lit_rlhf.run.vitals import Vitals
 
 DEFAULTS: dict[str, Any] = {
     "logger": None,  # none; a preset could not add to `false`
@@ -73,7 +73,7 @@ class RLHFTrainer(LoggingTrainer):
         config = config and without_secrets(config)
         recorder = Recorder(folder, config, save_rollouts)
         callbacks += [Unfinished(recorder), recorder, PolicyExport(folder), Tracking(config), Reporter(folder)]
-        callbacks.append(Vitals(folder))
+        callbacks.append(ResourceMonitor(folder))
         has_own_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
         if options.pop("enable_progress_bar", None) is not False and not has_own_bar:
             callbacks.append(Console())

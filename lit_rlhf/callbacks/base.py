@@ -5,10 +5,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from lit_rlhf.callbacks.seams.coefficient import Coefficient, require_one_controller
-from lit_rlhf.callbacks.seams.host import require_open_strategy
-from lit_rlhf.callbacks.seams.journal import record
-from lit_rlhf.callbacks.seams.watch import Watch, run_progress
+from lit_rlhf.callbacks.hooks.coefficient import Coefficient, require_one_controller
+from lit_rlhf.callbacks.hooks.event_log import record
+from lit_rlhf.callbacks.hooks.host import require_open_strategy
+from lit_rlhf.callbacks.hooks.watch import Watch, run_progress
 from lit_rlhf.causes.lab import lab_of
 from lit_rlhf.conditions import Reading, When, parse_conditions
 from lit_rlhf.conditions.base import BEFORE_TRAINING, Window

@@ -2,7 +2,7 @@ from dataclasses import replace
 from typing import Any
 
 from lit_rlhf.callbacks.base import Decision, StabilityCallback
-from lit_rlhf.callbacks.seams.host import objective_of
+from lit_rlhf.callbacks.hooks.host import objective_of
 from lit_rlhf.conditions import Reading, When
 from lit_rlhf.errors import UsageError
 

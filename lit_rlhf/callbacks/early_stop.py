@@ -3,9 +3,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from lit_rlhf.callbacks.base import Decision, StabilityCallback
-from lit_rlhf.callbacks.seams.health import HealthySnapshots, awaited_judges, sees_harm
-from lit_rlhf.callbacks.seams.host import require_open_strategy
-from lit_rlhf.callbacks.seams.snapshots import SnapshotStore
+from lit_rlhf.callbacks.hooks.health import HealthySnapshots, awaited_judges, sees_harm
+from lit_rlhf.callbacks.hooks.host import require_open_strategy
+from lit_rlhf.callbacks.hooks.snapshots import SnapshotStore
 from lit_rlhf.conditions import Above, Below, Collapse, Condition, Reading, When
 from lit_rlhf.conditions.base import is_affected, mean
 from lit_rlhf.conditions.metric_names import SCORE, VALIDATION, VALIDATION_LOSS

@@ -6,7 +6,7 @@ from torch import Tensor
 from lit_rlhf.algorithms.kl_control import steer
 from lit_rlhf.algorithms.losses import Tokens
 from lit_rlhf.callbacks.base import Decision, StabilityCallback
-from lit_rlhf.callbacks.seams.host import objective_of
+from lit_rlhf.callbacks.hooks.host import objective_of
 from lit_rlhf.conditions import Reading, When
 from lit_rlhf.conditions.base import MEMORY
 from lit_rlhf.errors import UsageError, require_positive, warn_idle

@@ -5,7 +5,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from lit_rlhf.callbacks.base import Decision, StabilityCallback
-from lit_rlhf.callbacks.seams.host import gradient_scale, loss_scaler, veto
+from lit_rlhf.callbacks.hooks.host import gradient_scale, loss_scaler, veto
 from lit_rlhf.conditions import Reading, Spike
 from lit_rlhf.errors import UsageError, require_choice, require_positive
 from lit_rlhf.parallel.gradients import clip_gradients, gradient_norm

@@ -8,8 +8,8 @@ from lit_rlhf.algorithms.kl import k3_plus
 from lit_rlhf.algorithms.kl_control import LeashRule
 from lit_rlhf.algorithms.losses import Tokens
 from lit_rlhf.callbacks.base import CoefficientCallback, Decision
-from lit_rlhf.callbacks.seams.anchor import Anchor
-from lit_rlhf.callbacks.seams.host import objective_of
+from lit_rlhf.callbacks.hooks.anchor import Anchor
+from lit_rlhf.callbacks.hooks.host import objective_of
 from lit_rlhf.conditions import Reading, When, parse_conditions
 from lit_rlhf.conditions.metric_names import ADVANTAGE_STD, ANCHOR_KL, ENTROPY, KL, KL_WEIGHT, LENGTH
 from lit_rlhf.errors import UsageError, require_between, require_positive, warn
@@ -140,7 +140,7 @@ class Leash(CoefficientCallback):
         self.worsened = self.worsened or next(filter(None, reasons[self._shortening]), "")
         if self.until is not None and reading.step >= self.until:
             self._take_off()
-            return _Anchoring("adjust", "the hold on earlier weights has run its course", "let the policy go")
+            return _Anchoring("adjust", "the anchor to earlier weights has expired", "drop its KL penalty")
         self.has_reference |= KL in reading.values
         if ENTROPY in known or KL in known:
             self.first_entropy = self.first_entropy or max(known.get(ENTROPY, 1.0), LEAST_ENTROPY)

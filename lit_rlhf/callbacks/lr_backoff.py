@@ -3,7 +3,7 @@ from dataclasses import replace
 from typing import Any
 
 from lit_rlhf.callbacks.base import Decision, StabilityCallback
-from lit_rlhf.callbacks.seams.learning_rate import cut_learning_rate, describe_cut
+from lit_rlhf.callbacks.hooks.learning_rate import cut_learning_rate, describe_cut
 from lit_rlhf.conditions import Reading, When
 from lit_rlhf.conditions.base import mean
 from lit_rlhf.conditions.metric_names import KL_NOISE, STEP_KL

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from lit_rlhf.callbacks.base import StabilityCallback, for_task
-from lit_rlhf.callbacks.seams.coefficient import require_one_controller
+from lit_rlhf.callbacks.hooks.coefficient import require_one_controller
 from lit_rlhf.conditions import Condition, Reading
 from lit_rlhf.conditions.base import reading_of
 from lit_rlhf.errors import suggest, warn

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from lit_rlhf.callbacks.base import CoefficientCallback, Decision, announce_baseline
-from lit_rlhf.callbacks.seams.health import HealthySnapshots, awaited_judges, sees_harm
-from lit_rlhf.callbacks.seams.host import veto
-from lit_rlhf.callbacks.seams.investigator import Investigator
-from lit_rlhf.callbacks.seams.learning_rate import cut_learning_rate, describe_cut
-from lit_rlhf.callbacks.seams.snapshots import Snapshot, SnapshotStore
+from lit_rlhf.callbacks.hooks.health import HealthySnapshots, awaited_judges, sees_harm
+from lit_rlhf.callbacks.hooks.host import veto
+from lit_rlhf.callbacks.hooks.investigator import Investigator
+from lit_rlhf.callbacks.hooks.learning_rate import cut_learning_rate, describe_cut
+from lit_rlhf.callbacks.hooks.snapshots import Snapshot, SnapshotStore
 from lit_rlhf.causes.explanation import Explanation
 from lit_rlhf.causes.lab import Lab, lab_of
 from lit_rlhf.conditions import Reading, When
@@ -126,7 +126,7 @@ class Rollback(CoefficientCallback):
         cut = describe_cut(self.lr_scale)
         if not self.used or self.used < self.retries:
             return cut
-        spent = "no retries, so that its next alarm ends it: mend the cause in the last event first, or raise `retries`"
+        spent = "no retries, so that its next alarm ends it: fix the cause in the last event first, or raise `retries`"
         return f"{cut} and {spent}" if cut else spent
 
     def lift(self) -> None:

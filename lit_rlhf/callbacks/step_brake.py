@@ -4,8 +4,8 @@ from torch.optim import Optimizer
 
 from lit_rlhf.algorithms.objective import Objective
 from lit_rlhf.callbacks.base import Decision, StabilityCallback
-from lit_rlhf.callbacks.seams.host import veto
-from lit_rlhf.callbacks.seams.journal import run_folder
+from lit_rlhf.callbacks.hooks.event_log import run_folder
+from lit_rlhf.callbacks.hooks.host import veto
 from lit_rlhf.conditions import Reading, When
 from lit_rlhf.errors import warn
 from lit_rlhf.protocols import ListsLateMetrics

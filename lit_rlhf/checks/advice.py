@@ -17,7 +17,7 @@ from collections.abc import Iterator
 import torch
 
 from lit_rlhf.callbacks import AdaptiveKL, DualClip, EarlyStop, Rollback, StepBrake
-from lit_rlhf.callbacks.seams.coefficient import Controller
+from lit_rlhf.callbacks.hooks.coefficient import Controller
 from lit_rlhf.checks.overview import configured_iterations
 from lit_rlhf.checks.quick import stability_callbacks
 from lit_rlhf.checks.setup import Setup

@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from lit_rlhf.callbacks.base import CoefficientCallback, StabilityCallback
-from lit_rlhf.callbacks.seams.coefficient import require_one_controller
+from lit_rlhf.callbacks.hooks.coefficient import require_one_controller
 from lit_rlhf.checks.fitting import is_hopeless, remedy, shortage
 from lit_rlhf.checks.setup import Data, Module, Setup
 from lit_rlhf.datamodule import RolloutDataModule

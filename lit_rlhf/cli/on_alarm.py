@@ -9,13 +9,13 @@ from lit_rlhf.cli import printable
 from lit_rlhf.cli.log_options import say
 from lit_rlhf.errors import warn
 from lit_rlhf.events import Event
-from lit_rlhf.history.onset import WayBack, way_back
+from lit_rlhf.history.onset import RestorePoint, restore_point
 from lit_rlhf.history.run import Run
 
 
 def raise_alarm(event: Event, run: Run, command: str | None) -> None:
     is_restored = event.restored_step is not None  # by the run's own callback
-    back = WayBack(event.restored_step or 0, {}) if is_restored else way_back(run, event.step)
+    back = RestorePoint(event.restored_step or 0, {}) if is_restored else restore_point(run, event.step)
     checkpoint = str(back.checkpoint) if back.checkpoint else None
     facts = json.loads(event.to_json()) | {"log": str(run.path), "healthy_step": back.step, "checkpoint": checkpoint}
     try:

@@ -29,7 +29,7 @@ _MEASURES = [(SCORE, -1, None), (LOSS, 1, None), (ENTROPY, 1, 2), (LENGTH, -1, 2
 
 
 @dataclass(frozen=True)
-class WayBack:
+class RestorePoint:
     step: int  # whose weights are the last that were seen to be healthy
     checkpoints: dict[int, Path]
 
@@ -49,8 +49,8 @@ class WayBack:
         return f"{found} Go back to a checkpoint from then or earlier."
 
 
-def way_back(run: Run, alarm_step: int) -> WayBack:
-    return WayBack(last_healthy_step(run.history, alarm_step), checkpoints_of(run.log) if run.log else {})
+def restore_point(run: Run, alarm_step: int) -> RestorePoint:
+    return RestorePoint(last_healthy_step(run.history, alarm_step), checkpoints_of(run.log) if run.log else {})
 
 
 def last_healthy_step(history: History, alarm_step: int) -> int:

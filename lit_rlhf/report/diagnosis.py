@@ -17,14 +17,14 @@ from statistics import median
 
 from lit_rlhf.conditions.metric_names import DIVERSITY, ENGINE_KL, ENTROPY, KL, KL_COEF, SCORE, TASK_SCORE, VALIDATION
 from lit_rlhf.events import Event
-from lit_rlhf.history.onset import way_back
+from lit_rlhf.history.onset import restore_point
 from lit_rlhf.history.run import Run
 from lit_rlhf.logs.options import in_their_options
 from lit_rlhf.report.course import EDGE, Course
+from lit_rlhf.report.event_summary import told_events
 from lit_rlhf.report.falls import Fall, find_fall, leading_with
 from lit_rlhf.report.faults import FAR_KL, LOW_ENTROPY, Faults
 from lit_rlhf.report.findings import Finding, is_steered, more_penalty, movements, scaled_rate
-from lit_rlhf.report.happenings import told_events
 from lit_rlhf.report.supervised import supervised_findings
 from lit_rlhf.report.words import counted, number, sentence
 
@@ -71,7 +71,7 @@ def _for_its_trainer(run: Run, course: Course, verdict: Finding, has_fault: bool
         return advice
     lasting = [alarm.since for alarm in course.alarms.values() if alarm.lasts]
     since = min([*lasting, *filter(None, [verdict.since])], default=None)
-    return advice if since is None else [way_back(run, since).sentence, *advice]
+    return advice if since is None else [restore_point(run, since).sentence, *advice]
 
 
 def _without_fault(run: Run, course: Course, rollbacks: list[Event]) -> Finding:
@@ -126,7 +126,7 @@ def _healthy(run: Run, course: Course, evidence: list[str]) -> Finding:
 def _after_rollbacks(run: Run, course: Course, rollbacks: list[Event], evidence: list[str]) -> Finding:
     if not course.gained():
         summary = f"After {counted(len(rollbacks), 'rollback')}, the policy does the task no better than at the start."
-        advice = ["Read why it was rolled back, and mend that: often the reward pays for something besides the task."]
+        advice = ["Read why it was rolled back, and fix that: often the reward pays for something besides the task."]
         return Finding("No gain", summary, [*movements(course, TASK_SCORE), *evidence], advice)
     last = rollbacks[-1]
     is_relapse = any(event.restored_step == last.restored_step for event in rollbacks[:-1])

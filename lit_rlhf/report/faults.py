@@ -110,7 +110,7 @@ class Faults:
         begun = [event for event in self.run.events if event.action == "pause" and event.cause]
         if not begun or not self.run.history or not self.run.history[-1][1].get(HELD):
             return None
-        advice = ["Mend the reward or the tool. A run that is still going notices; else go on with `--ckpt_path last`."]
+        advice = ["Fix the reward or the tool. A run that is still going notices; else go on with `--ckpt_path last`."]
         summary = "The scores mean nothing, so updates are held. The policy is unharmed."
         return Finding("Reward broken", summary, [sentence(begun[-1].reason)], advice, since=begun[-1].step)
 
@@ -188,7 +188,7 @@ class Faults:
             movements(self.course, SCORE, VALIDATION, DIVERSITY, KL, LENGTH if LENGTH in alarm.reason else ENTROPY),
             [
                 *self._gentler(),
-                "Read the best and last responses for what the reward overrates, and mend the reward.",
+                "Read the best and last responses for what the reward overrates, and fix the reward.",
             ],
             since=alarm.since,
         )

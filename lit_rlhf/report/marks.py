@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from lit_rlhf.history.run import Run
 from lit_rlhf.report.curves import Curve, Json
-from lit_rlhf.report.happenings import GRAVITY, combined_shares, gravest, notable
+from lit_rlhf.report.event_summary import GRAVITY, combined_shares, gravest, notable
 from lit_rlhf.report.words import shortened, visible
 
 MOST_MARKS = 60  # iterations of a run

@@ -41,8 +41,8 @@ from lit_rlhf.report.charts import charts, colours
 from lit_rlhf.report.delivery import delivered, last_checkpoint
 from lit_rlhf.report.diagnosis import Diagnosis, diagnose
 from lit_rlhf.report.differences import differences
+from lit_rlhf.report.event_summary import combined_shares, notable, was_undone
 from lit_rlhf.report.figures import figures
-from lit_rlhf.report.happenings import combined_shares, notable, was_undone
 from lit_rlhf.report.marks import Marks
 
 REPORT_FILE = "report.html"

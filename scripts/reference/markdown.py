@@ -47,10 +47,13 @@ def class_arguments(kind: type, shared: type | None = None) -> list[tuple[str, A
         for entry in google.parse(inspect.cleandoc(owner.__doc__ or "")).params
     }
     defaults: dict[str, Any] = {}
-    for owner in (owner for owner in ours if "__init__" in vars(owner) and owner is not shared):
+    for depth, owner in enumerate(owner for owner in ours if "__init__" in vars(owner)):
+        if depth and owner is shared:
+            break
         _, *parameters = inspect.signature(vars(owner)["__init__"]).parameters.values()
         named = [each for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)]
-        defaults |= {each.name: each.default for each in named if each.name not in defaults}
+        offered = named[1:] if depth else named  # a subclass gives its base's first argument itself
+        defaults |= {each.name: each.default for each in offered if each.name not in defaults}
         if named == parameters:
             break
     return [(name, default, helps[name]) for name, default in defaults.items()]

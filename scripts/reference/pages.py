@@ -151,7 +151,7 @@ def _files() -> Iterator[str]:
         ("Configs", "cli.configs"),
         ("The run folder", "run.folder"),
         ("Checkpoints", "run.saving"),
-        ("Warnings of a full disk, a leak or a hang", "run.vitals"),
+        ("Warnings of a full disk, a leak or a hang", "run.resource_monitor"),
         ("Loggers", "run.tracking"),
         ("Keys", "history.secrets"),
     )
@@ -190,7 +190,7 @@ def _flags(some: Iterable[options.Option]) -> str:
 
 def _family(package: ModuleType, base: type) -> Iterator[str]:
     yield class_section(base)
-    yield "The classes below take these arguments too."
+    yield "The classes below take these arguments too, but the first of them only where it is listed."
     yield from (class_section(kind, shared=base) for kind in _subclasses(package, base))
 
 

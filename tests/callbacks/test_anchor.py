@@ -41,7 +41,7 @@ def test_it_holds_the_policy_near_the_weights_of_the_first_sign(fit):
 
 def test_a_sign_that_lasts_slows_the_run_but_does_not_pin_it(fit):
     run = fit(callbacks=[Leash("step > 0", hold_for=2)], max_steps=5, **SETTINGS)
-    assert [event["reason"].split()[-1] for event in run.events] == ["1", "go", "4"]
+    assert [event["reason"].split()[-1] for event in run.events] == ["1", "penalty", "4"]
 
 
 def test_repeated_rollbacks_put_it_on_for_a_while(fit):

@@ -7,7 +7,7 @@ from lit_rlhf.callbacks import (
     EarlyStop,
     Rollback,
 )
-from lit_rlhf.callbacks.seams import snapshots
+from lit_rlhf.callbacks.hooks import snapshots
 from lit_rlhf.conditions import Above, Plateau
 from lit_rlhf.parallel.background import wait_for_writes
 from tests.callbacks.scripted import Scripted, play, run, told

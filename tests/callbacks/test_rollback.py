@@ -6,7 +6,7 @@ from lit_rlhf.callbacks import (
     Rollback,
     rollback,
 )
-from lit_rlhf.callbacks.seams import snapshots
+from lit_rlhf.callbacks.hooks import snapshots
 from lit_rlhf.conditions import Above, Plateau
 from tests.callbacks.scripted import Scripted, play, run, told
 

@@ -14,8 +14,8 @@ from lit_rlhf import UsageError, room
 from lit_rlhf.callbacks import (
     Rollback,
 )
-from lit_rlhf.callbacks.seams import snapshots
-from lit_rlhf.callbacks.seams.snapshot_files import SnapshotFiles
+from lit_rlhf.callbacks.hooks import snapshots
+from lit_rlhf.callbacks.hooks.snapshot_files import SnapshotFiles
 from lit_rlhf.errors import UsageWarning
 from lit_rlhf.parallel import background
 from lit_rlhf.parallel.background import wait_for_writes

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 
 from lit_rlhf import DPOModule, RLHFModule, SFTModule
 from lit_rlhf.callbacks import EntropyBonus, Leash
-from lit_rlhf.callbacks.seams.snapshots import SnapshotStore
+from lit_rlhf.callbacks.hooks.snapshots import SnapshotStore
 from lit_rlhf.checks.observer import Observer
 from lit_rlhf.checks.setup import Machine
 from lit_rlhf.engines import TorchEngine

@@ -12,9 +12,9 @@ from lit_rlhf.history.status import Status
 from lit_rlhf.report.course import Course
 from lit_rlhf.report.delivery import delivered, record_delivery
 from lit_rlhf.report.diagnosis import diagnose
+from lit_rlhf.report.event_summary import notable
 from lit_rlhf.report.falls import find_fall
 from lit_rlhf.report.figures import figures
-from lit_rlhf.report.happenings import notable
 from tests.report.made_up import history, line, rollback, towards, write_run
 
 

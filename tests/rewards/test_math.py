@@ -99,7 +99,7 @@ def test_an_endless_expression_costs_its_time_limit_from_any_thread():
         verdicts = thread.submit(reward, [Sample(Prompt("q", "2"), f"\\boxed{{{a}}}") for a in answers]).result()
 
     assert [(verdict.score, verdict.outcome) for verdict in verdicts] == [(0, "timeout"), *[(1, "right")] * 3]
-    assert len(set(psutil.Process().children(recursive=True)) - before) == 2  # the nursery and one idle worker
+    assert len(set(psutil.Process().children(recursive=True)) - before) == 2  # the supervisor and one idle worker
     reward.close()
     assert set(psutil.Process().children(recursive=True)) <= before
 

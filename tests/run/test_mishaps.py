@@ -12,11 +12,11 @@ from lightning.pytorch import Callback
 
 from lit_rlhf import UsageError
 from lit_rlhf.callbacks import EarlyStop, Leash, Rollback
-from lit_rlhf.callbacks.seams import snapshots
+from lit_rlhf.callbacks.hooks import snapshots
 from lit_rlhf.conditions import Drop
 from lit_rlhf.engines import TorchEngine
 from lit_rlhf.rewards import Reward
-from lit_rlhf.run import vitals
+from lit_rlhf.run import resource_monitor
 from tests.parallel.launch import on_ranks, report
 from tests.tiny import PROMPTS, CrashAt, CrashError, Run, read_metrics, variety
 
@@ -239,7 +239,7 @@ def test_a_reward_that_hangs_is_named(fit, monkeypatch):
             messages.append(record.getMessage())
             told.set()
 
-    monkeypatch.setattr(vitals, "LEAST_SILENCE", 0.2)
+    monkeypatch.setattr(resource_monitor, "LEAST_SILENCE", 0.2)
     monkeypatch.setattr(logging.getLogger("lit_rlhf"), "filters", [listen])
     fit(data={"rewards": [Hangs()]})
     assert "Rank 0 has got no further" in messages[0] and "test_mishaps.py" in messages[0]

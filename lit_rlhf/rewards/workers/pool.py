@@ -14,8 +14,8 @@ from multiprocessing.connection import Connection, wait
 from typing import Any
 
 from lit_rlhf.errors import UsageError
-from lit_rlhf.rewards.workers.nursery import Nursery
 from lit_rlhf.rewards.workers.serving import Failure, serve
+from lit_rlhf.rewards.workers.supervisor import Supervisor
 
 # A batch that one worker finishes sooner gets no second. So a quick function keeps a single state, and sees its
 # calls in order.
@@ -37,25 +37,25 @@ class Workers:
         self, function: Callable[[Any], Any], size: int, together: int = 1, prepare: Callable[[], None] | None = None
     ) -> None:
         self.function, self.size, self.together, self.prepare = function, size, together, prepare
-        self._nursery: Nursery | None = None
+        self._supervisor: Supervisor | None = None
         self._workers: list[_Worker] = []
         self._lock = threading.RLock()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Workers, (self.function, self.size, self.together, self.prepare)
 
-    def open(self) -> Nursery:
+    def open(self) -> Supervisor:
         """Take the copy of this process that workers start from. `map` does, unless it was done before."""
         with self._lock:
-            if self._nursery is None or self._nursery.owner != os.getpid():
-                self._nursery, self._workers = Nursery(partial(serve, self.function), self.prepare), []
-            return self._nursery
+            if self._supervisor is None or self._supervisor.owner != os.getpid():
+                self._supervisor, self._workers = Supervisor(partial(serve, self.function), self.prepare), []
+            return self._supervisor
 
     def close(self) -> None:
         with self._lock:
-            nursery, self._nursery, self._workers = self._nursery, None, []
-            if nursery is not None:
-                nursery.close()
+            supervisor, self._supervisor, self._workers = self._supervisor, None, []
+            if supervisor is not None:
+                supervisor.close()
 
     def map(self, arguments: Sequence[Any], timeout: float) -> list[Any]:
         """Each call's result, or its `Failure`."""

@@ -6,9 +6,9 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from lit_rlhf.callbacks.seams.health import HealthySnapshots
-from lit_rlhf.callbacks.seams.outage import OutageWatch
-from lit_rlhf.callbacks.seams.record import ScoreRecord
+from lit_rlhf.callbacks.hooks.health import HealthySnapshots
+from lit_rlhf.callbacks.hooks.outage import OutageWatch
+from lit_rlhf.callbacks.hooks.record import ScoreRecord
 from lit_rlhf.causes.explanation import Explanation
 from lit_rlhf.causes.from_metrics import guess_cause
 from lit_rlhf.causes.gaming import check_gaming

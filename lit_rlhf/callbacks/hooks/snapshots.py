@@ -15,8 +15,8 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.nn.parameter import is_lazy
 
-from lit_rlhf.callbacks.seams.journal import run_folder
-from lit_rlhf.callbacks.seams.snapshot_files import PARKED, SnapshotFiles
+from lit_rlhf.callbacks.hooks.event_log import run_folder
+from lit_rlhf.callbacks.hooks.snapshot_files import PARKED, SnapshotFiles
 from lit_rlhf.errors import UsageError, require_choice, warn
 from lit_rlhf.parallel import ranks
 from lit_rlhf.parallel.background import has_room_to_copy

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from lit_rlhf.callbacks.seams.snapshots import Snapshot, SnapshotStore
+from lit_rlhf.callbacks.hooks.snapshots import Snapshot, SnapshotStore
 
 
 class Anchor:

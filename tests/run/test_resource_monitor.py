@@ -18,7 +18,7 @@ from lit_rlhf import UsageError
 from lit_rlhf.cli.terminal import plain_warnings
 from lit_rlhf.rewards import Reward
 from lit_rlhf.room import free_disk
-from lit_rlhf.run import vitals
+from lit_rlhf.run import resource_monitor
 from tests.parallel.launch import on_ranks, report
 from tests.rewards.test_code import require_bubblewrap
 from tests.tiny import PROMPTS, ROOT, Run, read_metrics, variety
@@ -59,13 +59,13 @@ def on_a_small_disk(disk, policy):
 def test_a_filling_disk_is_named_in_time_and_a_full_one_leaves_the_last_checkpoint_whole(tmp_path, tiny):
     require_bubblewrap()
     mount = ["bwrap", "--die-with-parent", "--dev-bind", "/", "/", "--size", str(DISK), "--tmpfs", tmp_path / "disk"]
-    command = [*mount, sys.executable, "-m", "tests.run.test_vitals", tmp_path / "disk", tiny()]
+    command = [*mount, sys.executable, "-m", "tests.run.test_resource_monitor", tmp_path / "disk", tiny()]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=600, check=False)
     assert done.returncode == 0, done.stderr[-4000:]
 
     lasts = int(re.search(r"slowly is filling, and has room for about (\d+) iterations", done.stderr)[1])
     saved = {name: int(step) for name, step in map(str.split, done.stdout.splitlines())}
-    assert abs(vitals.READINGS + lasts - saved["slowly"]) <= 4 and saved["at_once"] == 4
+    assert abs(resource_monitor.READINGS + lasts - saved["slowly"]) <= 4 and saved["at_once"] == 4
     assert re.search(r"slowly has \S+ GiB free, and a checkpoint takes", done.stderr)
 
 
@@ -76,18 +76,18 @@ class Leaks(Callback):
         self.kept = []
 
     def on_train_batch_start(self, trainer, *_):
-        trainer.should_stop = trainer.global_step == vitals.READINGS
+        trainer.should_stop = trainer.global_step == resource_monitor.READINGS
         if trainer.global_rank == 1:
             self.kept.append(mmap.mmap(-1, LEAK, flags=mmap.MAP_PRIVATE))
             self.kept[-1].write(bytes(LEAK))
 
 
 def leak_on_one_rank(folder, policy):
-    for name, planned in (("short", vitals.READINGS + 1), ("long", 10**6)):
+    for name, planned in (("short", resource_monitor.READINGS + 1), ("long", 10**6)):
         with plain_warnings():
             Run(folder / name, policy, {"algorithm": "grpo"}, callbacks=[Leaks()], max_steps=planned, devices=2)
         print("END OF", name, file=sys.stderr, flush=True)
-    report(folder, vitals.free_memory())
+    report(folder, resource_monitor.free_memory())
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's figure of the free memory")
@@ -117,13 +117,13 @@ class Hangs(Reward):
 
 
 def said(folder, rank, step):
-    place = ("It waits for another rank", r"It is in a reward, in \w+ \(\S+test_vitals.py, line \d+\)")[rank]
+    place = ("It waits for another rank", r"It is in a reward, in \w+ \(\S+test_resource_monitor.py, line \d+\)")[rank]
     message = rf"Rank {rank} has got no further for \d+ s after iteration {step}\. {place}"
     return re.search(message, (folder / f"log.{rank}").read_text())
 
 
 def hang_on_one_rank(folder, policy):
-    vitals.LEAST_SILENCE, vitals.SILENCE_FACTOR = 0.5, 1
+    resource_monitor.LEAST_SILENCE, resource_monitor.SILENCE_FACTOR = 0.5, 1
     run = Run(folder / "run", policy, data={"rewards": [Hangs(folder)], "val_files": PROMPTS}, max_steps=3, devices=2)
     report(folder, run.trainer.global_step)
 

@@ -37,7 +37,7 @@ LEAST_SILENCE, SILENCE_FACTOR = 600.0, 5.0  # seconds; and times the longest wai
 _PLUMBING = ("torch", "lightning", "concurrent", "asyncio", "multiprocessing", "threading.py", "selectors.py")
 
 
-class Vitals(Callback):
+class ResourceMonitor(Callback):
     """It only warns. Each rank looks after itself, with no collective, since another may be the one that hangs."""
 
     def __init__(self, folder: RunFolder) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection
 from typing import Any
 
-from lit_rlhf.callbacks.seams.snapshots import Snapshot, SnapshotStore
+from lit_rlhf.callbacks.hooks.snapshots import Snapshot, SnapshotStore
 from lit_rlhf.conditions import Condition, Reading
 from lit_rlhf.errors import require_positive
 

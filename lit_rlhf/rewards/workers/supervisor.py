@@ -26,23 +26,23 @@ _TRAINER_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1}
 _LOOK_FOR_TRAINER_SECONDS = 0.2
 
 
-class Nursery:
-    """The trainer's end. `work` is a worker's life, and `prepare` runs once before the first is born."""
+class Supervisor:
+    """The trainer's end. `work` is what a worker runs, and `prepare` runs once before the first starts."""
 
     def __init__(self, work: Callable[[Connection], None], prepare: Callable[[], None] | None) -> None:
         self._control, far_end = Pipe()
         self.owner = os.getpid()
 
-        def live() -> None:
+        def in_child() -> None:
             self._control.close()
-            _tend(far_end, self.owner, work, prepare)
+            _supervise(far_end, self.owner, work, prepare)
 
-        pid = _fork(live)
+        pid = _fork(in_child)
         far_end.close()
-        self.close = weakref.finalize(self, _dismiss, self._control, pid, self.owner)
+        self.close = weakref.finalize(self, _shut_down, self._control, pid, self.owner)
 
     def spawn(self) -> tuple[int, Connection]:
-        """A new worker's process id, and the line to it."""
+        """A new worker's process id, and the connection to it."""
         self._control.send("spawn")
         return self._control.recv(), Connection(recv_handle(self._control))
 
@@ -52,7 +52,7 @@ class Nursery:
         return self._control.recv()
 
 
-def _dismiss(control: Connection, pid: int, owner: int) -> None:
+def _shut_down(control: Connection, pid: int, owner: int) -> None:
     if os.getpid() == owner:
         with suppress(OSError):
             control.send("close")  # said outright, as a later fork of the trainer holds this end open
@@ -60,7 +60,7 @@ def _dismiss(control: Connection, pid: int, owner: int) -> None:
         control.close()
 
 
-def _fork(life: Callable[[], None]) -> int:
+def _fork(target: Callable[[], None]) -> int:
     sys.stdout.flush()
     sys.stderr.flush()
     _hold_signals()
@@ -69,20 +69,20 @@ def _fork(life: Callable[[], None]) -> int:
             warnings.simplefilter("ignore", DeprecationWarning)  # of threads; a call that hangs has its time limit
             pid = os.fork()
         if pid == 0:
-            _live_and_exit(life)
+            _run_and_exit(target)
     finally:
         _release_signals()
     return pid
 
 
-def _live_and_exit(life: Callable[[], None]) -> NoReturn:
+def _run_and_exit(target: Callable[[], None]) -> NoReturn:
     try:
         os.setsid()
         signal.set_wakeup_fd(-1)
         for number in _TRAINER_SIGNALS:
             signal.signal(number, lambda *_: None)  # SIG_IGN would pass to the programs that a function starts
         _release_signals()
-        life()
+        target()
     except (EOFError, ConnectionError):
         pass
     except BaseException:
@@ -91,7 +91,7 @@ def _live_and_exit(life: Callable[[], None]) -> NoReturn:
         os._exit(1)  # never into the trainer's own code or exit handlers
 
 
-def _tend(
+def _supervise(
     control: Connection, trainer: int, work: Callable[[Connection], None], prepare: Callable[[], None] | None
 ) -> None:
     os.dup2(2, 1)  # what a function prints is no data
@@ -122,25 +122,25 @@ def _tend(
 def _spawn(control: Connection, work: Callable[[Connection], None]) -> int:
     near_end, far_end = socket.socketpair()
 
-    def live() -> None:
+    def in_child() -> None:
         control.close()
         near_end.close()
-        line = Connection(far_end.detach())
+        connection = Connection(far_end.detach())
         os.register_at_fork(
-            before=_hold_signals, after_in_parent=_release_signals, after_in_child=lambda: _become_ordinary(line)
+            before=_hold_signals, after_in_parent=_release_signals, after_in_child=lambda: _restore_signals(connection)
         )
-        work(line)
+        work(connection)
 
     with near_end, far_end:
-        pid = _fork(live)
+        pid = _fork(in_child)
         control.send(pid)
         send_handle(control, near_end.fileno(), os.getppid())
     return pid
 
 
-def _become_ordinary(line: Connection) -> None:
+def _restore_signals(connection: Connection) -> None:
     """A process that the function forks must end when the function tells it to."""
-    line.close()
+    connection.close()
     for number in _TRAINER_SIGNALS:
         signal.signal(number, signal.SIG_DFL)
     _release_signals()

@@ -283,6 +283,8 @@ class RolloutDataModule(LightningDataModule):
             self.engine, self._chooses_engine = engine_for_gpus(), False
             if self._runs_ahead and self.engine.takes_turns:
                 raise UsageError(_TAKES_TURNS)
+        if self.plan.needs_experts and stage == "fit":
+            self.engine.ask_for_experts()
         if self.trainer.world_size % self.engine.ranks_per_replica:
             raise UsageError(f"The engine's tensor_parallel_size does not divide the {self.trainer.world_size} ranks.")
         if not self.val_batches:

@@ -64,6 +64,7 @@ class RolloutPlan:
     # Unless the data's own options say otherwise:
     resample_flat_groups: int = 0
     overlong_buffer: float = 0.0  # the last share of max_new_tokens, over which an OverlongPenalty sets in
+    needs_experts: bool = False  # the sampler's choice of them for each token, in a mixture
 
 
 @runtime_checkable

@@ -147,6 +147,7 @@ class Rollout:
     seconds: Mapping[str, float] = field(default_factory=dict)  # spent on each phase of making it
     extras: Mapping[str, Tensor] = field(default_factory=dict)  # [B] the rewards' other numbers; NaN where missing
     part_weights: Mapping[str, float] = field(default_factory=dict)  # of the rewards that count in the score
+    own_experts: tuple[Tensor | None, ...] = ()  # for each of `own_samples`, its `Completion.experts`
 
     @classmethod
     def collate(

@@ -65,6 +65,13 @@ ODD_ARCHITECTURES = {
     | {"vocab_size_per_layer_input": len(WORDS), "hidden_size_per_layer_input": 8},
     # Attention sinks, for which transformers has no SDPA.
     "gpt_oss": _DECODER | {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 4},
+    # Experts of the MLP's own width.
+    "mixtral": _DECODER | {"num_local_experts": 4, "num_experts_per_tok": 2},
+    # A dense layer first, a shared expert, and a router that is biased and chooses among groups.
+    "deepseek_v3": _DECODER
+    | _LATENT
+    | {"num_hidden_layers": 3, "num_key_value_heads": 2, "first_k_dense_replace": 1, "moe_intermediate_size": 16}
+    | {"n_routed_experts": 8, "n_group": 2, "topk_group": 1, "num_experts_per_tok": 2},
     # A router that samples in train mode.
     "phimoe": _DECODER | {"num_local_experts": 4, "router_jitter_noise": 0.3},
 }

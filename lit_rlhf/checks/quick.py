@@ -38,7 +38,7 @@ def check_callbacks(module: Module, trainer: RLHFTrainer) -> None:
 
 
 def check_layout(module: Module, data: Data, trainer: RLHFTrainer) -> None:
-    module.check_networks(grid_of(trainer))
+    module.check_networks(grid_of(trainer), world_size=trainer.num_devices * trainer.num_nodes)
     ranks = trainer.num_devices * trainer.num_nodes
     size = data.engine.ranks_per_replica if isinstance(data, RolloutDataModule) else 1
     if ranks % size:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lit_rlhf.engines.trainer_memory import TrainerMemory
+from lit_rlhf.errors import UsageError
 from lit_rlhf.host import Adapter, ModelSource, Weights
 from lit_rlhf.rollout import TokenIds
 from lit_rlhf.truncation import Truncation
@@ -40,17 +41,28 @@ class Completion:
     logprobs: tuple[float, ...]  # under the distribution drawn from: tempered, truncated and renormalised
     finish_reason: FinishReason
     kept: Tensor | None = field(default=None, compare=False)  # [tokens, list_width] from `list_kept`; optional
+    # In a mixture, those that each token went to, from the prompt's first to the last but one. [tokens, layers, k]
+    experts: Tensor | None = field(default=None, compare=False)
 
     def cut(self, length: int, finish_reason: FinishReason) -> Self:
         ids, logprobs, kept = self.ids[:length], self.logprobs[:length], self.kept
         kept = None if kept is None else kept[:length].clone()  # a view would hold a whole batch of full length
-        return replace(self, ids=ids, logprobs=logprobs, finish_reason=finish_reason, kept=kept)
+        experts = None if self.experts is None else self.experts[: len(self.experts) - len(self.ids) + len(ids)]
+        return replace(self, ids=ids, logprobs=logprobs, finish_reason=finish_reason, kept=kept, experts=experts)
 
     def followed_by(self, rest: "Completion") -> Self:
         ids, logprobs = self.ids + rest.ids, self.logprobs + rest.logprobs
         lists = [part.kept for part in (self, rest) if part.kept is not None]  # a part with no tokens may have none
         kept = torch.cat(lists) if lists else None
-        return replace(self, ids=ids, logprobs=logprobs, finish_reason=rest.finish_reason, kept=kept)
+        experts = continued(self.experts, rest.experts)
+        return replace(self, ids=ids, logprobs=logprobs, finish_reason=rest.finish_reason, kept=kept, experts=experts)
+
+
+def continued(earlier: Tensor | None, later: Tensor | None) -> Tensor | None:
+    """The experts of two requests for one sequence. A token keeps those with which its successor was drawn."""
+    if earlier is None or later is None:
+        return later if earlier is None else earlier
+    return torch.cat([earlier, later[len(earlier) :]])
 
 
 class Engine(ABC):
@@ -69,6 +81,13 @@ class Engine(ABC):
 
     def check(self, source: ModelSource, longest: int) -> None:  # noqa: B027
         """Raise `UsageError` if it cannot work. This comes first, before any weights load."""
+
+    def ask_for_experts(self) -> None:
+        """Before `start`: fill in `Completion.experts` from now on."""
+        raise UsageError(
+            f"routing_replay is sampler, but {type(self).__name__} does not say which experts it chose. "
+            "Use vLLM, or set routing_replay to trainer."
+        )
 
     @abstractmethod
     def start(self, source: ModelSource, device: torch.device, longest: int) -> None:

@@ -86,6 +86,9 @@ class VLLMEngine(StreamingEngine):
         require_vllm("VLLMEngine")
         self.most_tokens = self.llm.model_config.max_model_len if self.llm else self.options.get("max_model_len")
 
+    def ask_for_experts(self) -> None:
+        self.options = self.options | {"enable_return_routed_experts": True}
+
     def start(self, source: ModelSource, device: torch.device, longest: int) -> None:
         on_gpu = device.type != "cpu"
         self._device, self._sleeps = device, self.sleep and on_gpu

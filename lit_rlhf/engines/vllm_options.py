@@ -1,6 +1,8 @@
 """What both vLLM engines ask of vLLM, and how they read its answer."""
 
+import base64
 import gc
+import io
 import math
 import traceback
 from collections.abc import Mapping, Sequence
@@ -8,6 +10,7 @@ from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -114,7 +117,17 @@ def read_output(result: Any, sampling: Sampling) -> Completion:
     logprobs = [step[token].logprob for token, step in zip(output.token_ids, output.logprobs, strict=True)]
     width = list_width(sampling)
     likeliest = [{token: each.logprob for token, each in step.items()} for step in output.logprobs] if width else []
-    return replace(to_completion(output.token_ids, logprobs, output.finish_reason), kept=read_kept(likeliest, width))
+    done = to_completion(output.token_ids, logprobs, output.finish_reason)
+    return replace(done, kept=read_kept(likeliest, width), experts=read_experts(output.routed_experts))
+
+
+def read_experts(routed: np.ndarray | str | None) -> Tensor | None:
+    """A server sends the array as a `.npy` file in base64."""
+    if isinstance(routed, str):
+        routed = np.load(io.BytesIO(base64.b64decode(routed)))
+    if not isinstance(routed, np.ndarray):
+        return None
+    return torch.from_numpy(routed.astype(np.uint8 if routed.dtype == np.uint8 else np.int32))
 
 
 def to_completion(

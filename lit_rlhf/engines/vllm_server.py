@@ -16,7 +16,14 @@ from lit_rlhf.engines.server_client import SERVE_COMMAND, ServerClient
 from lit_rlhf.engines.server_lora import ServedAdapter, server_obstacle
 from lit_rlhf.engines.threads import concurrently
 from lit_rlhf.engines.vllm_feeds import ServerFeed
-from lit_rlhf.engines.vllm_options import list_width, read_kept, require_vllm, sampling_options, to_completion
+from lit_rlhf.engines.vllm_options import (
+    list_width,
+    read_experts,
+    read_kept,
+    require_vllm,
+    sampling_options,
+    to_completion,
+)
 from lit_rlhf.engines.weight_transfer import FolderTransfer, NCCLTransfer
 from lit_rlhf.errors import EngineError, UsageError, require_between, require_choice, require_positive, warn
 from lit_rlhf.host import Adapter, ModelSource, Weights
@@ -78,6 +85,9 @@ class VLLMServerEngine(StreamingEngine):
             raise UsageError(f"The vLLM servers differ in precision: {' and '.join(sorted(map(str, dtypes)))}.")
         (self.dtype,) = dtypes
 
+    def ask_for_experts(self) -> None:
+        """A server gives them if it was started with `--enable-return-routed-experts`."""
+
     def start(self, source: ModelSource, device: torch.device, longest: int) -> None:
         if self.uses_nccl and device.type != "cuda":
             raise UsageError("weight_transfer: nccl needs the trainer on a GPU. Use folder.")
@@ -126,7 +136,7 @@ class VLLMServerEngine(StreamingEngine):
             steps = choice["logprobs"]["top_logprobs"] if width else []
             likeliest = [{int(key.removeprefix("token_id:")): value for key, value in step.items()} for step in steps]
             done = to_completion(ids, logprobs, choice["finish_reason"], may_abort=bool(name))
-            return replace(done, kept=read_kept(likeliest, width))
+            return replace(done, kept=read_kept(likeliest, width), experts=read_experts(choice.get("routed_experts")))
         except (AttributeError, LookupError, TypeError, ValueError) as error:
             problem = "gave an answer without token ids and log-probs"
             raise EngineError(f"The vLLM server {server.url} {problem}.") from error

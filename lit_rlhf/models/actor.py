@@ -33,7 +33,7 @@ class Actor(Network):
         with self._inspecting(lora):
             self.head_is_separable = self._probe_head()
             self.packing = Packing.probe(self.backbone, None if self.head_is_separable else self._all_logprobs)
-            self._unsplit_logprobs = self._logprobs_of_probe() if grid.replica_size > 1 else None
+            self._unsplit_logprobs = self._logprobs_of_probe() if grid.splits_models else None
 
     @property
     def transformer(self) -> PreTrainedModel:
@@ -77,7 +77,7 @@ class Actor(Network):
         if unsplit is not None and not agree(self._logprobs_of_probe(), unsplit, tolerance):
             raise UsageError(
                 f"Split over ranks, {self.source.name} gives other log-probs than whole. "
-                "Set tensor_parallel_size, sequence_parallel_size and pipeline_parallel_size to 1."
+                "Set the strategy's tensor_, sequence_, pipeline_ and expert_parallel_size to 1."
             )
 
     def _factored_logits(self, layout: Layout) -> LazyLogits:
@@ -131,9 +131,9 @@ class Unadapted:
     def packing(self) -> Packing:
         return self.actor.packing
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with adapters_off(self.actor):
-            return self.actor(*args, **kwargs)
+    def __call__(self, sequences: Sequences, *args: Any, **kwargs: Any) -> Any:
+        with adapters_off(self.actor):  # it chooses its own experts, as a separate reference does
+            return self.actor(replace(sequences, routing=None), *args, **kwargs)
 
 
 Policy = Actor | Unadapted

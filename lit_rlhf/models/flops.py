@@ -8,6 +8,7 @@ from typing import Self
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from lit_rlhf.models.experts import experts_for_a_token
 from lit_rlhf.models.layout import Sequences
 from lit_rlhf.models.loading import backbone_of, layer_configs
 
@@ -23,7 +24,7 @@ class Flops:
         config, head = model.config.get_text_config(), model.get_output_embeddings()
         parts = [part for part in backbone_of(model).modules() if not isinstance(part, nn.Embedding)]
         matrices = [weight for part in parts for weight in part.parameters(recurse=False) if weight.dim() > 1]
-        visited = getattr(config, "num_experts_per_tok", None)  # experts are stacked in one tensor
+        visited = experts_for_a_token(config)  # experts are stacked in one tensor
         numbers = sum(w[0].numel() * visited if w.dim() == 3 and visited else w.numel() for w in matrices)
         width = fmean(map(_attention_width, layer_configs(config)))
         layers = getattr(config, "num_hidden_layers", 0)

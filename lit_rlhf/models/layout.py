@@ -27,6 +27,7 @@ class Sequences:
     responses: tuple[TokenIds | Tensor, ...]  # a tensor is of int64, on the host
     width: int  # T, to which results are padded
     kept: Tensor | None = None  # [N, width] on the host: the tokens that the sampler drew each from
+    routing: Any = None  # under routing replay, a `Routing`
 
     @cached_property
     def lengths(self) -> np.ndarray:

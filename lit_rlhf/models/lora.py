@@ -42,6 +42,8 @@ class Lora:
         """A model on the meta device will do."""
         from peft import LoraConfig
 
+        if stacked_experts(model):
+            warn(f"LoRA leaves the experts of {model.config.model_type} frozen: only its linear layers get adapters.")
         inner = set(backbone_of(model).modules())
         layers = {name: part for name, part in model.named_modules() if _is_adaptable(part) and part in inner}
         for target in self.targets:
@@ -62,8 +64,6 @@ class Lora:
         """Freeze the model and add adapters, which start alike on every rank."""
         from peft import inject_adapter_in_model
 
-        if stacked_experts(model):
-            warn(f"LoRA leaves the experts of {model.config.model_type} frozen: only its linear layers get adapters.")
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
             inject_adapter_in_model(self.peft_config(model), model, _ADAPTER)

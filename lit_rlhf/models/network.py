@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import cast
 
 import torch
@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 from lit_rlhf.errors import UsageError
 from lit_rlhf.host import ModelSource
 from lit_rlhf.models.cuts import Cuts
+from lit_rlhf.models.expert_parallel import expert_plan
 from lit_rlhf.models.experts import cast_experts
 from lit_rlhf.models.flops import Flops
 from lit_rlhf.models.itinerary import Call, Itinerary, followed, through_stages
@@ -24,6 +25,7 @@ from lit_rlhf.models.norms import shorten_norms
 from lit_rlhf.models.onednn import restore_products, speed_up_products
 from lit_rlhf.models.packing import Packing, obstacle_by_design
 from lit_rlhf.models.recompute import recomputing_cheap_activations
+from lit_rlhf.models.routing import Routers
 from lit_rlhf.models.sequence_parallel import assemble
 from lit_rlhf.models.stage import Stage
 from lit_rlhf.models.tensor_parallel import check_tensor_parallel, tensor_plan
@@ -42,6 +44,7 @@ class Network(nn.Module):
         self.source = source
         self.grid = ONE_PROCESS  # until it is placed
         self.stage: Stage | None = None  # under pipeline parallel
+        self.routers: Routers | None = None  # of a mixture whose load is logged, and whose routing may be replayed
         self._flops_done, self._recomputes_by_itself = 0.0, False
 
     @property
@@ -71,8 +74,14 @@ class Network(nn.Module):
     def checkpoint_activations(self) -> None:
         if not self.transformer.supports_gradient_checkpointing:
             raise UsageError(f"{self.transformer.config.model_type} does not support gradient_checkpointing.")
-        self.transformer.gradient_checkpointing_enable({"use_reentrant": False})
+        self.transformer.gradient_checkpointing_enable(
+            {"use_reentrant": False, "context_fn": self._checkpoint_contexts}
+        )
         self._recomputes_by_itself = True
+
+    def watch_routers(self) -> None:
+        """Before it is placed."""
+        self.routers = Routers.of(self.transformer)
 
     def compile_blocks(self) -> None:
         """Block by block, so that one compilation serves all layers and FSDP2's hooks stay outside it."""
@@ -85,6 +94,10 @@ class Network(nn.Module):
         """This rank's share of the arithmetic since the last call, less what was only recomputed."""
         done, self._flops_done = self._flops_done, 0.0
         return done
+
+    def _checkpoint_contexts(self) -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
+        """Around a layer, and around its recomputation, by which time other passes may have run."""
+        return nullcontext(), nullcontext() if self.routers is None else self.routers.again()
 
     @contextmanager
     def _inspecting(self, lora: Lora | None) -> Iterator[None]:
@@ -105,6 +118,7 @@ class Network(nn.Module):
         adds_rows = self.grid.device.type == "cpu" and not self.grid.is_sharded and isinstance(embedding, nn.Embedding)
         is_plain = torch.is_grad_enabled() and not self._recomputes_by_itself
         with (
+            nullcontext() if self.routers is None else self.routers.following(sequences, self._lay_out),
             self.grid.autocast(),
             recomputing_cheap_activations() if is_plain else nullcontext(),
             _adding_rows(embedding) if adds_rows else nullcontext(),
@@ -159,7 +173,7 @@ def place_model(
     absent: Collection[nn.Module] = (),
 ) -> None:
     """Put any model on its devices, with the fastest products there."""
-    place(model, grid, plan, absent)
+    place(model, grid, plan, absent, expert_plan(model, grid))
     if grid.dtype != torch.float32 and not grid.is_sharded:  # FSDP2 casts the weights that it gathers
         cast_experts(model, grid.dtype)
     if grid.device.type == "cpu":

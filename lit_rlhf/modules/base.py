@@ -22,6 +22,7 @@ from lit_rlhf.parallel.gradients import clip_gradients, gradient_norm
 from lit_rlhf.parallel.stopwatch import Stopwatch
 from lit_rlhf.parallel.storage import load_tensors
 from lit_rlhf.parallel.untrusted import TensorReader
+from lit_rlhf.training.expert_load import expert_metrics
 from lit_rlhf.training.lineage import Lineage
 from lit_rlhf.training.metrics import Means
 from lit_rlhf.training.optimizers import Optimization, Schedule, adamw, scheduled_rate
@@ -104,7 +105,8 @@ class BaseModule(Networks):
             yield iteration
         flops = sum(network.take_flops() for network in self._networks)
         speed = speed_metrics(seconds_before, iteration.watch.seconds, tokens, flops, self.grid)
-        self.log_dict(iteration.updates.compute() | speed | {"step": self.global_step + 1.0})
+        load = expert_metrics(self.trained_network)
+        self.log_dict(iteration.updates.compute() | load | speed | {"step": self.global_step + 1.0})
         count_iteration(self.trainer)
         step_schedulers(self.trainer)
         self.is_mid_update = False

@@ -16,6 +16,7 @@ from lit_rlhf.host import ModelSource, PolicyArgument, TextFormat, Weights
 from lit_rlhf.lightning_internals import is_attached
 from lit_rlhf.models.actor import Actor, Policy, Unadapted
 from lit_rlhf.models.critic import Critic
+from lit_rlhf.models.expert_parallel import check_expert_parallel
 from lit_rlhf.models.folders import Files, describe, write_model
 from lit_rlhf.models.loaded import LoadedModel
 from lit_rlhf.models.lora import Lora
@@ -84,12 +85,15 @@ class Networks(LightningModule):
         """The names of those that checkpoints and snapshots may leave out: under LoRA, the base models'."""
         return {name for name, p in self.named_parameters() if not p.requires_grad} if self.lora else set()
 
-    def check_networks(self, grid: Grid) -> None:
+    def check_networks(self, grid: Grid, *, world_size: int = 1) -> None:
         """Refuse a parallel layout or adapters that do not fit the models. This loads no weights."""
         for source in dict.fromkeys(filter(None, (self.policy_source, self.critic_source))):
             check_network(source, grid, self.lora)
         if self.teacher_source is not None:
             check_network(self.teacher_source, grid, None)
+        if grid.expert_size > 1:
+            sources = dict.fromkeys(filter(None, (self.policy_source, self.critic_source, self.teacher_source)))
+            check_expert_parallel(sources, grid, world_size)
 
     def setup(self, stage: str) -> None:
         self.grid = grid_of(self.trainer)
@@ -98,7 +102,7 @@ class Networks(LightningModule):
             torch.backends.cuda.enable_cudnn_sdp(False)
         if self.grid.device.type != "cpu":
             gc.collect()  # an earlier run's module and trainer hold each other, and their weights are still there
-        self.check_networks(self.grid)
+        self.check_networks(self.grid, world_size=ranks.world_size())
 
     def teardown(self, stage: str) -> None:
         if self.grid.pipeline_size > 1:  # or a later module's norms would be summed over these stages
@@ -117,6 +121,7 @@ class Networks(LightningModule):
             setattr(self, self.trained_role, kind(self.policy_source, grid=self.grid, lora=self.lora))
             if self._loaded is not None and self.lora is None:
                 self._loaded.freeze_alike(self.trained_network.transformer)
+            self.trained_network.watch_routers()
             self._make_trainable(self.trained_network)
         needs_reference = self._is_fitting or (is_attached(self) and self.evaluates_with_reference)
         if needs_reference and self.use_reference and self.reference is None:

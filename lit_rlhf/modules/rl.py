@@ -29,9 +29,12 @@ from lit_rlhf.training import metric_names
 from lit_rlhf.training.advantages import AdvantageEstimation
 from lit_rlhf.training.batching import Batching
 from lit_rlhf.training.experience import Experience
+from lit_rlhf.training.expert_load import EXPERT_METRICS
 from lit_rlhf.training.metrics import Means, penalty_metrics, policy_metrics, rollout_metrics, step_kl
 from lit_rlhf.training.mismatch import MismatchAlarm
 from lit_rlhf.training.optimizers import Optimization, Schedule
+from lit_rlhf.training.routes import Routes
+from lit_rlhf.training.routing_replay import RoutingReplay
 from lit_rlhf.training.runner import Result
 from lit_rlhf.training.validation import validation_metric_names
 
@@ -99,6 +102,9 @@ class RLHFModule(OnPolicyModule):
         off_policy_threshold: Off-policy sequence masking: drop a response of negative advantage whose log-prob has
             fallen by this many nats per token.
         max_engine_kl: The kl/engine at which the run ends. By default, what precision and staleness explain.
+        routing_replay: For a mixture of experts, whose choice of experts the old log-probs and the updates use: the
+            `sampler`'s (R3, from vLLM), those of the `trainer`'s first pass (R2), or `none`. `auto` takes the
+            sampler's if the engine gives them unasked, and else the trainer's. The router learns in any case.
         teacher: A model with the policy's vocabulary, to distil on the policy's own samples. kl_coef is then 0.
         teacher_coef: The coefficient of a token's reward from the teacher, which is its log-prob there minus the
             policy's.
@@ -155,6 +161,7 @@ class RLHFModule(OnPolicyModule):
         max_response_kl: float | None = None,
         off_policy_threshold: float | None = None,
         max_engine_kl: float | None = None,
+        routing_replay: str = "auto",
         teacher: str | None = None,
         teacher_coef: float = 1.0,
         tokenizer: Any = None,
@@ -209,7 +216,8 @@ class RLHFModule(OnPolicyModule):
         self.correction = self._given_correction = Correction(
             importance_cap, importance_level, importance_bounds, geometric_bounds, max_response_kl, off_policy_threshold
         )
-        self.mismatch = MismatchAlarm(max_engine_kl)
+        self.mismatch, self.routing_replay = MismatchAlarm(max_engine_kl), RoutingReplay(routing_replay)
+        self._routes: Routes | None = None  # this iteration's
         self._given_clips = {"clip_low": clip_low, "clip_high": clip_high, "value_clip": value_clip}
 
     def training_step(self, rollout: Rollout, batch_idx: int) -> None:
@@ -232,7 +240,7 @@ class RLHFModule(OnPolicyModule):
                         updates.add(self.apply_gradient("critic", done.metrics))
                 if "kl/step" not in updates:  # no later mini-batch was there to show it
                     probed = range(0, len(rollout), STEP_KL_PROBE_STRIDE)
-                    now = self._stats(self.actor, rollout, probed)
+                    now = self._stats(self.actor, rollout, probed, self._routes)
                     updates.add({"kl/step": step_kl(experience, now.logprobs, rollout.batch, probed)})
                 self.objective.resume()
 
@@ -253,8 +261,9 @@ class RLHFModule(OnPolicyModule):
         # an exact sampler's stand in until then.
         charge_needs_pass = charges_reward and (self.penalty.is_exact or not self._is_sampler_exact(rollout))
         is_needed_now = charge_needs_pass or self._teacher or self.objective.halted or not rollout.learning_tokens.any()
+        self._routes = self.routing_replay.routes(self.actor, rollout, is_lone_update)
         if is_needed_now or not is_lone_update:
-            old = self._stats(self.actor, rollout, with_kl=charges_reward, as_sampler=True)
+            old = self._stats(self.actor, rollout, routes=self._routes, with_kl=charges_reward, as_sampler=True)
         if self.reference is not None:
             ref_logprobs = self._stats(self.reference, rollout).logprobs
         if (critic := self.critic) is not None:
@@ -290,7 +299,7 @@ class RLHFModule(OnPolicyModule):
 
     def _update_actor(self, rollout: Rollout, rows: list[int], experience: Experience, updates: Means) -> Experience:
         loss = partial(self._actor_loss, rollout)
-        outputs, losses = self.runner.forward_backward(self.actor, rollout.batch, rows, experience, loss)
+        outputs, losses = self.runner.forward_backward(self.actor, rollout.batch, rows, experience, loss, self._routes)
         now = TokenStats(*outputs)
         if experience.old_logprobs is None:
             experience = self._take_old_policy(rollout, experience, now)
@@ -340,10 +349,17 @@ class RLHFModule(OnPolicyModule):
         values = self.critic(sequences)
         return Result((), *value_loss(values, known.values, known.returns, self.algorithm.value_clip, known.share))
 
-    def _stats(self, policy: Policy, rollout: Rollout, rows: Sequence[int] | None = None, **more: Any) -> TokenStats:
+    def _stats(
+        self,
+        policy: Policy,
+        rollout: Rollout,
+        rows: Sequence[int] | None = None,
+        routes: Routes | None = None,
+        **more: Any,
+    ) -> TokenStats:
         """With no gradient, for each token of the batch."""
         read = partial(self._score, policy, rollout, **more)
-        return TokenStats(*self.runner.forward(self.actor, rollout.batch, read, rows))
+        return TokenStats(*self.runner.forward(self.actor, rollout.batch, read, rows, routes))
 
     def _score(
         self, policy: Policy, rollout: Rollout, sequences: Sequences, with_kl: bool = False, as_sampler: bool = False
@@ -379,6 +395,7 @@ class RLHFModule(OnPolicyModule):
         """Those that the first iteration may lack. Callbacks take any other that it lacks for a mistake."""
         data = getattr(self.trainer, "datamodule", None)
         updates = metric_names.of_updates(self.algorithm.has_critic, self.objective.terms)
+        updates += EXPERT_METRICS if self.algorithm.critic_warmup_iterations else ()
         return [*updates, *(validation_metric_names(data) if self.trainer.enable_validation else ())]
 
     def learn_from_teacher_alone(self) -> None:
@@ -406,5 +423,6 @@ class RLHFModule(OnPolicyModule):
             require_same_vocabulary("critic", self.critic_source, self.policy_source)
         if self.teacher_source is not None:
             check_teacher(self.teacher_source, self.policy_source)
-        needs_greedy = self.algorithm.advantage == "remax"
-        return RolloutPlan(samples, needs_greedy, self.algorithm.resample_flat_groups, self.algorithm.overlong_buffer)
+        self.routing_replay = self.routing_replay.for_model(self.policy_source, updates)
+        plan = self.algorithm.advantage == "remax", self.algorithm.resample_flat_groups, self.algorithm.overlong_buffer
+        return RolloutPlan(samples, *plan, needs_experts=self.routing_replay.mode == "sampler")

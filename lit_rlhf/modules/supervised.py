@@ -16,6 +16,7 @@ from lit_rlhf.modules.base import BaseModule
 from lit_rlhf.modules.networks import NetworkOptions
 from lit_rlhf.supervised_batch import SupervisedBatch
 from lit_rlhf.tasks import TASKS
+from lit_rlhf.training.expert_load import EXPERT_METRICS
 from lit_rlhf.training.optimizers import Optimization, Schedule
 from lit_rlhf.training.runner import Result, Totals
 from lit_rlhf.training.speed import SPEED_METRICS
@@ -148,7 +149,7 @@ class SupervisedModule(BaseModule):
     def training_metrics(self) -> list[str]:
         """All that an iteration logs, beside the callbacks' own."""
         of_update = (f"train/{name}" for name in (*self.loss_metrics, "grad_norm", "lr"))
-        return ["step", *of_update, "time/tokenising", *SPEED_METRICS]
+        return ["step", *of_update, "time/tokenising", *EXPERT_METRICS, *SPEED_METRICS]
 
     @property
     def validation_metrics(self) -> list[str]:

@@ -20,7 +20,9 @@ class Grid:
     """Neighbouring ranks split each matrix, the next ones each row of tokens, and the rest the responses.
 
     Each stage of a pipeline is a run of ranks that is laid out so, which keeps its heavy traffic within a node.
-    FSDP2 shards over all of a stage that is not tensor parallel. Asking for a mesh the first time is a collective.
+    FSDP2 shards over all of a stage that is not tensor parallel. Experts are laid out over the same ranks in their own
+    way: neighbours hold different ones, and FSDP2 shards each over the rest.
+    Asking for a mesh the first time is a collective.
     """
 
     device: torch.device = torch.device("cpu")  # noqa: RUF009
@@ -32,10 +34,12 @@ class Grid:
     cpu_offload: bool = False
     timeout: timedelta = timedelta(hours=1)
     pipeline_size: int = 1
+    expert_size: int = 1
 
     def __post_init__(self) -> None:
         require_positive(tensor_parallel_size=self.tensor_size, sequence_parallel_size=self.sequence_size)
         require_positive(pipeline_parallel_size=self.pipeline_size, shard_size=self.shard_size)
+        require_positive(expert_parallel_size=self.expert_size)
 
     @property
     def team_size(self) -> int:
@@ -46,6 +50,11 @@ class Grid:
     def replica_size(self) -> int:
         """All ranks that do: a team on each stage."""
         return self.team_size * self.pipeline_size
+
+    @property
+    def splits_models(self) -> bool:
+        """Whether a model's code runs otherwise than in one process, as it does not under FSDP2 alone."""
+        return self.replica_size > 1 or self.expert_size > 1
 
     @property
     def replicas(self) -> int:
@@ -78,12 +87,20 @@ class Grid:
                 sizes[option] = size
                 layout = " × ".join(f"{name} {value}" for name, value in sizes.items() if value > 1)
                 raise UsageError(f"{layout} does not divide the {world_size} ranks (devices × num_nodes).")
+        if (holders := self.ranks_with_a_copy(world_size)) % self.expert_size:
+            which = "devices × num_nodes" + " / pipeline_parallel_size" * (self.pipeline_size > 1)
+            which = "shard_size" + " × tensor_parallel_size" * (self.tensor_size > 1) if self.shard_size else which
+            raise UsageError(f"expert_parallel_size {self.expert_size} does not divide {which}, which is {holders}.")
+
+    def ranks_with_a_copy(self, world_size: int) -> int:
+        """Those that together hold a layer's weights once."""
+        return self.shard_size * self.tensor_size if self.shard_size else world_size // self.pipeline_size
 
     def without_teams(self) -> "Grid":
         """For a model that FSDP2 alone is to shard, over as many ranks."""
         shard_size = self.shard_size and self.shard_size * self.tensor_size * self.pipeline_size
-        plain = replace(self, tensor_size=1, sequence_size=1, pipeline_size=1, shard_size=shard_size)
-        return self if self.replica_size == 1 else plain
+        plain = replace(self, tensor_size=1, sequence_size=1, pipeline_size=1, expert_size=1, shard_size=shard_size)
+        return plain if self.splits_models else self
 
     def from_stage(self, stage: int, tensor: Tensor) -> Tensor:
         """That stage's tensor, on all. Of the others' only the shape and the type count."""
@@ -104,8 +121,16 @@ class Grid:
 
     @property
     def fsdp_mesh(self) -> DeviceMesh:
-        mesh = self._by_weights
-        return mesh["replicate", "shard"] if mesh["replicate"].size() > 1 else mesh["shard"]
+        return _for_fsdp(self._by_weights)
+
+    @property
+    def expert_mesh(self) -> DeviceMesh:
+        return self._by_experts["expert"]
+
+    @property
+    def expert_fsdp_mesh(self) -> DeviceMesh:
+        """The ranks that have the same experts as this one."""
+        return _for_fsdp(self._by_experts)
 
     @property
     def tensor_mesh(self) -> DeviceMesh:
@@ -137,11 +162,21 @@ class Grid:
         copies = data_size // shard_size
         return self._mesh(stage=self.pipeline_size, replicate=copies, shard=shard_size, tensor=self.tensor_size)
 
+    @cached_property
+    def _by_experts(self) -> DeviceMesh:
+        holders = self.ranks_with_a_copy(ranks.world_size())
+        copies, shard_size = self._stage_size // holders, holders // self.expert_size
+        return self._mesh(stage=self.pipeline_size, replicate=copies, shard=shard_size, expert=self.expert_size)
+
     def _mesh(self, **sizes: int) -> DeviceMesh:
         mesh = init_device_mesh(self.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
         for group in mesh.get_all_groups():  # a new group does not take it from the world's
             group.set_timeout(self.timeout)
         return mesh
+
+
+def _for_fsdp(mesh: DeviceMesh) -> DeviceMesh:
+    return mesh["replicate", "shard"] if mesh["replicate"].size() > 1 else mesh["shard"]
 
 
 ONE_PROCESS = Grid()

@@ -1,7 +1,7 @@
 """Brings a rank that ran out of memory in the middle of a pass back in step with the others.
 
-They wait in one of FSDP2's collectives. It runs the pass again on no tokens, which makes the same collectives in the
-same order, and leaves out those that it has already taken part in.
+They wait in a collective of FSDP2's or of the experts'. It runs the pass again on no tokens, which makes the same
+collectives in the same order, and leaves out those that it has already taken part in.
 """
 
 import time
@@ -21,6 +21,23 @@ from lit_rlhf.parallel.grid import Grid
 PEER_SECONDS = 30.0  # for the ranks that split the same tokens to run out of memory too
 
 
+class Participant:
+    """Makes collectives of its own in a pass. `Lockstep` finds it among the attributes of a module of FSDP2's."""
+
+    lockstep: "Lockstep | None" = None
+
+    @property
+    def step(self) -> int:
+        return 0 if self.lockstep is None else self.lockstep.step
+
+    @property
+    def stands_in(self) -> bool:
+        return self.lockstep is not None and self.lockstep.stands_in
+
+    def joins(self) -> bool:
+        return self.lockstep is None or self.lockstep.joins()
+
+
 class Lockstep:
     def __init__(self, networks: Iterable[nn.Module], grid: Grid) -> None:
         """Every rank must make one."""
@@ -29,13 +46,17 @@ class Lockstep:
         self._passes = self._joined = self._to_skip = 0
         self._all_reduced: list[FSDPModule] = []
         self._is_alone = False
+        self.step, self.stands_in = 0, False  # the micro-batch, and whether an empty pass stands in for it
         for part in (part for root in self._roots for part in root.modules() if isinstance(part, FSDPModule)):
             part.set_custom_all_gather(_AllGather(self))
             part.set_custom_reduce_scatter(_ReduceScatter(self))
             if grid.fsdp_mesh.ndim > 1:
                 part.set_all_reduce_hook(lambda _, part=part: self._all_reduced.append(part))  # type: ignore[misc]
+            for participant in (each for each in vars(part).values() if isinstance(each, Participant)):
+                participant.lockstep = self
 
-    def begin_pass(self) -> None:
+    def begin_pass(self, step: int) -> None:
+        self.step = step
         self._passes, self._joined, self._all_reduced = self._passes + 1, 0, []
 
     def can_catch_up(self) -> bool:
@@ -44,8 +65,17 @@ class Lockstep:
         return self.grid.team_size == 1 or self._peers_failed_alike()
 
     @contextmanager
+    def standing_in(self) -> Iterator[None]:
+        """Around each empty pass of a rank that ran out of memory."""
+        self.stands_in = True
+        try:
+            yield
+        finally:
+            self.stands_in = False
+
+    @contextmanager
     def catching_up(self) -> Iterator[None]:
-        """Around the empty pass. Its results, and all gradients so far, are worthless."""
+        """Around the first of them. Its results, and all gradients so far, are worthless."""
         self._reset()
         self._to_skip = self._joined
         for part in self._all_reduced:

@@ -6,10 +6,12 @@ from typing import Any
 
 import torch
 from lightning.fabric.utilities import suggested_max_num_workers
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import Shard
 from torch.distributed.tensor.parallel import ParallelStyle, parallelize_module
 
+from lit_rlhf.errors import UsageError
 from lit_rlhf.parallel.grid import Grid
 from lit_rlhf.parallel.staging import unstage
 
@@ -19,11 +21,12 @@ def place(
     grid: Grid,
     tensor_plan: Mapping[nn.Module, ParallelStyle] | None = None,
     absent: Collection[nn.Module] = (),
+    expert_plan: Mapping[nn.Module, ParallelStyle] | None = None,
 ) -> None:
     """Shard each transformer block on its own, and the rest with `root`. Only one of them is ever whole.
 
     The rest holds the embedding and the output head, which may be tied and so must share a group.
-    The weights of the `absent` modules are another stage's.
+    The weights of the `absent` modules are another stage's. Those in `expert_plan` are sharded apart from their block.
     """
     if not grid.is_sharded:
         root.to(grid.device)
@@ -31,6 +34,9 @@ def place(
     if grid.cpu_offload:
         _take_share_of_cores()
     remaining, options = dict(tensor_plan or {}), _fsdp_options(grid)
+    experts = {part: style for part, style in (expert_plan or {}).items() if part not in absent}
+    if expert_plan:
+        _ = grid.expert_mesh  # a collective, which a stage of dense layers must join too
     is_frozen = not any(parameter.requires_grad for parameter in root.parameters())
     for group in (*blocks(root), root):
         unstage(group.modules())
@@ -43,12 +49,33 @@ def place(
             _drop_master_weights(group, grid.dtype)
         for layer in [layer for layer in group.modules() if layer in remaining]:
             parallelize_module(layer, grid.tensor_mesh, remaining.pop(layer), src_data_rank=None)
+        for part in [part for part in group.modules() if part in experts]:
+            _shard_experts(part, experts.pop(part), grid)
         fully_shard(group, **options)
+
+
+def expert_shard_dim(weight: Tensor, expert_size: int, shard_size: int) -> int:
+    """Along which FSDP2 cuts a rank's part of these stacked weights. It must come out even."""
+    for dim, size in enumerate((len(weight) // expert_size, *weight.shape[1:])):
+        if size % shard_size == 0:
+            return dim
+    raise UsageError(
+        f"With expert_parallel_size {expert_size}, {shard_size} ranks share the same experts, which does not divide "
+        f"any side of their weights, {tuple(weight.shape)}. Change expert_parallel_size or shard_size."
+    )
+
+
+def _shard_experts(experts: nn.Module, style: ParallelStyle, grid: Grid) -> None:
+    parallelize_module(experts, grid.expert_mesh, style, src_data_rank=None)
+    mesh = grid.expert_fsdp_mesh
+    options: dict[str, Any] = _fsdp_options(grid, casts_inputs=False) | {"mesh": mesh}
+    sizes = grid.expert_size, mesh.shape[-1]
+    fully_shard(experts, shard_placement_fn=lambda weight: Shard(expert_shard_dim(weight, *sizes)), **options)
 
 
 def prefetch_in_order(root: FSDPModule, layers: Sequence[nn.Module]) -> None:
     """For the backward pass. FSDP2 would go by the last forward pass, and forgets that after one backward pass."""
-    order = [part for layer in layers for part in layer.modules() if isinstance(part, FSDPModule)]
+    order = [part for layer in layers for part in reversed([*layer.modules()]) if isinstance(part, FSDPModule)]
     for part, earlier in zip([*order, root], [*order[:1], *order], strict=False):  # the first has nothing to fetch
         part.set_modules_to_backward_prefetch([earlier])
 
@@ -60,10 +87,10 @@ def _blank(module: nn.Module) -> None:
         setattr(module, name, torch.empty_like(tensor, device="meta", requires_grad=tensor.requires_grad))
 
 
-def _fsdp_options(grid: Grid) -> dict[str, Any]:
+def _fsdp_options(grid: Grid, casts_inputs: bool = True) -> dict[str, Any]:
     options: dict[str, Any] = {"mesh": grid.fsdp_mesh, "reshard_after_forward": True}
     if grid.dtype != torch.float32:
-        options["mp_policy"] = MixedPrecisionPolicy(param_dtype=grid.dtype, reduce_dtype=torch.float32)
+        options["mp_policy"] = MixedPrecisionPolicy(grid.dtype, torch.float32, cast_forward_inputs=casts_inputs)
     if grid.cpu_offload:
         options["offload_policy"] = CPUOffloadPolicy(pin_memory=grid.device.type != "cpu")
     return options

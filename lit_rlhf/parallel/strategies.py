@@ -32,12 +32,14 @@ class SingleProcessStrategy(FolderCheckpoints, SingleDeviceStrategy):
 
 
 class ShardedStrategy(FolderCheckpoints, ModelParallelStrategy):
-    """FSDP2, alone or with tensor, sequence and pipeline parallel.
+    """FSDP2, alone or with tensor, sequence, pipeline and expert parallel.
 
     Args:
         tensor_parallel_size: Ranks that split each layer's matrices among them.
         sequence_parallel_size: Ranks that split each row of tokens among them.
         pipeline_parallel_size: Stages that split the layers among them. Each is an equal run of the ranks.
+        expert_parallel_size: Neighbouring ranks that split the experts of each layer of a mixture among them, and send
+            each other tokens. They are among the ranks that shard a layer, so this multiplies with no other size.
         shard_size: Ranks that FSDP2 shards one copy over, such as a node's, for hybrid sharding. By default, all.
         cpu_offload: Keep weights, gradients and optimizer state on the host, and step the optimizers there.
         timeout_minutes: How long a rank waits for the others, which may be sampling or scoring.
@@ -49,6 +51,7 @@ class ShardedStrategy(FolderCheckpoints, ModelParallelStrategy):
         tensor_parallel_size: int = 1,
         sequence_parallel_size: int = 1,
         pipeline_parallel_size: int = 1,
+        expert_parallel_size: int = 1,
         shard_size: int | None = None,
         cpu_offload: bool = False,
         timeout_minutes: float = 60.0,
@@ -61,6 +64,7 @@ class ShardedStrategy(FolderCheckpoints, ModelParallelStrategy):
             tensor_size=tensor_parallel_size,
             sequence_size=sequence_parallel_size,
             pipeline_size=pipeline_parallel_size,
+            expert_size=expert_parallel_size,
             shard_size=shard_size,
             cpu_offload=cpu_offload,
             timeout=timedelta(minutes=timeout_minutes),

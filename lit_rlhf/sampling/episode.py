@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from lit_rlhf.engines import Request
+from lit_rlhf.engines.base import continued
 from lit_rlhf.errors import UsageError, require_positive, warn
 from lit_rlhf.prompts.batches import derive_seed
 from lit_rlhf.prompts.between_turns import TurnWriter
@@ -81,6 +82,7 @@ class Episode:
         self._logprobs: list[float] = []
         self._from_policy: list[bool] = []
         self._kept: list[tuple[int, Tensor | None]] = []
+        self._experts: Tensor | None = None
         self._versions: Counter[int] = Counter()
         self.transcript: Messages = []
         self._history: Messages = []
@@ -142,6 +144,7 @@ class Episode:
         finally:
             self._is_generating = False
         self._kept.append((len(self.ids), done.kept))
+        self._experts = continued(self._experts, done.experts)
         self._extend(done.ids, done.logprobs)
         for version, tokens in versions:
             self._versions[version] += tokens
@@ -197,7 +200,7 @@ class Episode:
         tagged = self._rules.encoder.reasoning(prompt, without_stop_token(self.ids, self._sampling), text)
         turns = tuple(self._from_policy), self.turns, tagged, self.transcript, self.messages
         sample = Sample(prompt, text, self.ids, self._truncated, *turns)
-        return Response(sample, self._logprobs, tuple(self._versions.items()), kept=self._kept)
+        return Response(sample, self._logprobs, tuple(self._versions.items()), kept=self._kept, experts=self._experts)
 
     def _within_reason(self, output: Any) -> Any:
         if not isinstance(output, str):

@@ -33,6 +33,7 @@ class Response(NamedTuple):
     versions: Versions = ()
     environment: Any = None
     kept: Sequence[tuple[int, Tensor | None]] = ()  # for each turn, where it starts and its `Completion.kept`
+    experts: Tensor | None = None  # as in a `Completion`
 
 
 Ask = Callable[[Request, Sampling], Awaitable[Answer]]
@@ -51,4 +52,4 @@ class Player:
         text = decode_response(self.encoder.tokenizer, start.prompt, said)
         tagged = self.encoder.reasoning(start.prompt, said, text)
         sample = Sample(start.prompt, text, done.ids, done.finish_reason == "length", with_think_tags=tagged)
-        return Response(sample, done.logprobs, versions, kept=[(0, done.kept)])
+        return Response(sample, done.logprobs, versions, kept=[(0, done.kept)], experts=done.experts)

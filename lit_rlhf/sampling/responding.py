@@ -93,6 +93,7 @@ def collate(groups: Sequence[Group], recipe: Recipe, **extras: Any) -> Rollout:
         size,
         [outline for group in groups for outline in group.outlines],
         kept=_kept(responses, sampling.list_width) if sampling.list_width else None,
+        own_experts=tuple(response.experts for response in responses),
         greedy_scores=torch.tensor(greedy, dtype=torch.float64) if recipe.greedy_baseline else None,
         part_weights=recipe.mix.weights,
         max_new_tokens=sampling.max_new_tokens,

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from lit_rlhf.training.expert_load import EXPERT_METRICS
 from lit_rlhf.training.metrics import PENALTY_METRICS, POLICY_METRICS, ROLLOUT_METRICS
 from lit_rlhf.training.speed import SPEED_METRICS
 
@@ -17,6 +18,6 @@ def of_updates(has_critic: bool, terms: Iterable[str] = ()) -> list[str]:
 
 def of_iteration(has_critic: bool, has_reference: bool, has_teacher: bool) -> list[str]:
     names = ["step", "kl/step", "kl/noise", "kl/engine_limit", "kl/teacher", "actor/held", *of_updates(has_critic)]
-    names += [*ROLLOUT_METRICS, *POLICY_METRICS, *PENALTY_METRICS, *SPEED_METRICS]
+    names += [*ROLLOUT_METRICS, *POLICY_METRICS, *PENALTY_METRICS, *EXPERT_METRICS, *SPEED_METRICS]
     lacking = {"critic/explained_variance": not has_critic, "kl/ref": not has_reference, "kl/teacher": not has_teacher}
     return [name for name in names if not lacking.get(name)]

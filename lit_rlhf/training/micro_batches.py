@@ -16,6 +16,7 @@ from lit_rlhf.parallel import ranks
 from lit_rlhf.parallel.grid import Grid
 from lit_rlhf.parallel.transfer import indices, to_device
 from lit_rlhf.training.balance import Plan
+from lit_rlhf.training.routes import Routes
 
 
 class MicroBatches:
@@ -24,8 +25,8 @@ class MicroBatches:
     `columns` is None, or a dataclass whose tensors have a value for each token of the batch.
     """
 
-    def __init__(self, batch: Batch, plan: Plan, columns: Any, grid: Grid) -> None:
-        self.batch, self.columns, self.device = batch, columns, grid.device
+    def __init__(self, batch: Batch, plan: Plan, columns: Any, grid: Grid, routes: Routes | None = None) -> None:
+        self.batch, self.columns, self.device, self._routes = batch, columns, grid.device, routes
         # In order, a group's responses are neighbours, and so share their prompt.
         self._steps = [sorted(step[grid.replica_of(ranks.rank())].rows) for step in plan]
         by_replica = [[row for step in plan for row in step[replica].rows] for replica in range(grid.replicas)]
@@ -33,6 +34,8 @@ class MicroBatches:
         self._senders = {row: rank for rank in grid.speakers for row in wanted[rank]}
         self._ids = batch.fetch(batch.ids, wanted)
         self._kept = None if batch.kept is None else batch.fetch(batch.kept, wanted)
+        if routes is not None:
+            routes.begin(wanted)
 
         given = {} if columns is None else vars(columns)
         self._dtypes = {name: column.dtype for name, column in given.items() if isinstance(column, Tensor)}
@@ -67,6 +70,8 @@ class MicroBatches:
         if outputs.shape[1]:
             results = dict(zip(rows, outputs.split([self.batch.lengths[row] for row in rows]), strict=True))
             self.batch.put_back(columns, results, self._senders)
+        if self._routes is not None:
+            self._routes.end()
         return columns.unbind(1)
 
     def _sequences(self, rows: list[int]) -> Sequences:
@@ -77,6 +82,8 @@ class MicroBatches:
 
     def _of(self, rows: list[int]) -> tuple[Sequences, Any]:
         sequences = self._sequences(rows)
+        if self._routes is not None:
+            sequences = self._routes.attach(sequences, rows)
         if not self._dtypes:
             return sequences, self.columns
         values = [self._values[row] for row in rows]

@@ -86,9 +86,10 @@ class Attempt:
 
     def _try(self, step: int, work: Callable[[], None], on_no_tokens: Callable[[], None]) -> None:
         """Both must make the same collectives."""
-        self.lockstep.begin_pass()
+        self.lockstep.begin_pass(step)
         if self.failed_step is not None:
-            on_no_tokens()
+            with self.lockstep.standing_in():
+                on_no_tokens()
             return
         try:
             work()
@@ -100,7 +101,7 @@ class Attempt:
             self._drop_results()
             gc.collect()
             if self.grid.is_sharded:
-                with self.lockstep.catching_up():
+                with self.lockstep.standing_in(), self.lockstep.catching_up():
                     on_no_tokens()
 
     def _drop_results(self) -> None:

@@ -22,6 +22,7 @@ from lit_rlhf.parallel.lockstep import Lockstep
 from lit_rlhf.training.balance import Load, Packer, Plan
 from lit_rlhf.training.micro_batches import MicroBatches
 from lit_rlhf.training.passes import Attempt, Compute, PipelinedAttempt, Result
+from lit_rlhf.training.routes import Routes
 
 SMALL_CHUNK = 128  # tokens
 Columns = TypeVar("Columns")  # a dataclass whose tensors have a value for each token
@@ -65,10 +66,14 @@ class Runner:
         batch: Batch,
         read: Callable[[Sequences], Sequence[Tensor]],
         rows: Sequence[int] | None = None,
+        routes: Routes | None = None,
     ) -> Sequence[Tensor]:
-        """What `read` gives for each token of `rows`, by default all. It runs `network`, or one of the same shape."""
+        """What `read` gives for each token of `rows`, by default all. It runs `network`, or one of the same shape.
+
+        The first pass that is given `routes` fills them with its choices of experts, and later ones replay those.
+        """
         rows = range(len(batch)) if rows is None else rows
-        return self._run(network, batch, rows, None, lambda sequences, _: Result(read(sequences))).outputs
+        return self._run(network, batch, rows, None, lambda sequences, _: Result(read(sequences)), routes).outputs
 
     def forward_backward(
         self,
@@ -77,21 +82,24 @@ class Runner:
         rows: Sequence[int],
         columns: Columns,
         loss: Callable[[Sequences, Columns], Result],
+        routes: Routes | None = None,
     ) -> Totals:
         """Leave in `network` the gradient of the loss over `rows`. It gets each micro-batch's columns as [rows, T].
 
         Where gradients are off, as in validation, this only evaluates the loss.
         """
-        return self._run(network, batch, rows, columns, loss)
+        return self._run(network, batch, rows, columns, loss, routes)
 
-    def _run(self, network: Network, batch: Batch, rows: Sequence[int], columns: Any, compute: Compute) -> Totals:
+    def _run(
+        self, network: Network, batch: Batch, rows: Sequence[int], columns: Any, compute: Compute, routes: Routes | None
+    ) -> Totals:
         may_retry_lone_sequence, grid = True, self.grid
         kind = Attempt if grid.pipeline_size == 1 else PipelinedAttempt
         while True:
             shapes = (batch.prompts, batch.lengths, network.packing, network.flops)
             packer = Packer(*shapes, grid.replicas, self._budget_for(batch, rows), self._ceiling, batch.together)
             plan = self._plan(packer, rows)
-            micro_batches = MicroBatches(batch, plan, columns, grid)
+            micro_batches = MicroBatches(batch, plan, columns, grid, routes)
             attempt = kind(network, micro_batches, compute, self._backpropagate, self._lockstep, grid)
             attempt.run()
             attempts = ranks.gather(attempt.summary)

@@ -64,6 +64,15 @@ METRICS = {
         "actor/held": "1 in an iteration whose updates were paused because the reward was broken.",
         "critic/explained_variance": "1 for a perfect critic, and 0 for one that knows nothing.",
     },
+    "Mixtures of experts": {
+        "experts/max_load": "The busiest expert's tokens over the mean expert's, averaged over the layers, so 1 is an "
+        "even load. Like the others here, it counts the response tokens of the policy's updates.",
+        "experts/max_rank_load": "Under expert parallel, the same for the busiest rank's experts together. The other "
+        "ranks wait for that one.",
+        "experts/idle_fraction": "The fraction of all layers' experts that got no token.",
+        "experts/overruled_fraction": "The fraction of the choices of an expert in which routing replay overruled the "
+        "router.",
+    },
     "Validation": {
         "val/score": "mean@k: the mean over the validation prompts of each one's mean score.",
         "val/pass@K": "With K > 1 responses to a prompt, the fraction of prompts for which one reached "

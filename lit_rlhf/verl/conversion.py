@@ -23,6 +23,7 @@ _STEPS = (
     rollouts.carry_rewards,
     running.carry_engine,
     running.carry_devices,
+    running.carry_routing_replay,
     running.carry_schedule,
     running.carry_outputs,
 )

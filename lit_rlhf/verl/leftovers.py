@@ -12,7 +12,9 @@ from lit_rlhf.verl.keys import Keys
 # These ask for nothing while they are off: false, null, empty, 0 or -1, or 1 for a size.
 _FEATURES = {
     r"virtual_pipeline_model_parallel_size$": "stages are not interleaved; each rank has one run of layers",
-    r"expert\w*_parallel_size$": "there is no expert parallel; FSDP2 shards the experts",
+    r"^actor\..*expert_tensor_parallel_size$": "an expert is never split; raise the strategy's expert_parallel_size",
+    r"^rollout\.expert_parallel_size$": "add enable_expert_parallel to VLLMEngine's options",
+    r"^actor\.router_replay\.": "the choices of experts are kept in memory, for one iteration",
     r"^rollout\.(multi_turn|agent)\.|tool_config_path": "give data.tools, or a data.rollout_function",
     r"^async_training\.|max_off_policy_threshold$": "set data.max_staleness, with VLLMServerEngine",
     r"sandbox_fusion\.": "CodeReward runs code in a sandbox of its own",
@@ -32,7 +34,7 @@ _FEATURES = {
     r"^actor\.entropy_coeff$": "an entropy bonus cannot be negative",
     r"^algorithm\.rollout_correction\.": "the trainer computes the old log-probs, and weights are not normalised",
     r"^actor\.(policy_loss\.|loss_scale)|pf_ppo": "write the loss as a function, and name it as model.policy_loss",
-    r"^distillation\.|\.mtp\.|\.qat\.|quantization|rout(er|ing)_replay": "lit-rlhf has nothing like it",
+    r"^distillation\.|\.mtp\.|\.qat\.|quantization": "lit-rlhf has nothing like it",
 }
 _NOT_NEEDED = {
     r"use_remove_padding$|^trainer\.balance_batch$": "rows are always packed, and balanced over the ranks",
@@ -44,6 +46,7 @@ _NOT_NEEDED = {
     r"^(ref|critic|reward_model)\..*(offload|_policy|parallel_size|strategy|fsdp_size|checkpointing)$": (
         "every model is laid out and offloaded as the actor is"
     ),
+    r"^(ref|critic)\..*router_replay\.": "only the actor replays its routing",
     r"\.(megatron|fsdp_config|veomni|torchtitan)\.|^model_engine$|torch_compile$|activation_offload$": (
         "it tunes verl's own backend"
     ),

@@ -54,9 +54,10 @@ def carry_devices(draft: Draft) -> None:
 
     tensor, sequence = "actor.megatron.tensor_model_parallel_size", "actor.ulysses_sequence_parallel_size"
     shard, offload = "actor.fsdp_config.fsdp_size", "actor.fsdp_config.offload_policy"
-    pipeline = "actor.megatron.pipeline_model_parallel_size"
+    pipeline, expert = "actor.megatron.pipeline_model_parallel_size", "actor.megatron.expert_model_parallel_size"
     for option, key, is_wanted in (
         ("pipeline_parallel_size", pipeline, keys[pipeline] > 1),
+        ("expert_parallel_size", expert, keys[expert] > 1),
         ("tensor_parallel_size", tensor, keys[tensor] > 1),
         ("sequence_parallel_size", sequence, keys[sequence] > 1),
         ("shard_size", shard, 0 < keys[shard] < keys.gpus),
@@ -65,6 +66,14 @@ def carry_devices(draft: Draft) -> None:
         if is_wanted:
             draft.copy(f"{_STRATEGY}.{option}", key)
         draft.report(Fate.NOT_NEEDED, f"that is the default of the strategy's {option}", key)
+
+
+def carry_routing_replay(draft: Draft) -> None:
+    mode, asks_engine = "actor.router_replay.mode", "rollout.enable_rollout_routing_replay"
+    if mode in draft.keys.given:
+        choice = draft.choose(mode, {"disabled": "none", "r2": "trainer", "r3": "sampler"})
+        draft.put("model.routing_replay", choice, mode, *[asks_engine] * (choice == "sampler"))
+    draft.report(Fate.NOT_NEEDED, "the engine is asked for its experts when router_replay.mode is R3", asks_engine)
 
 
 def carry_schedule(draft: Draft) -> None:

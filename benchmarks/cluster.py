@@ -1,4 +1,4 @@
-"""The shipped configs on a simulated cluster of H100s: python -m benchmarks.cluster [70b] [FLAGS OF FIT]
+"""The shipped configs on a simulated cluster of H100s: python -m benchmarks.cluster [70b | 30b] [FLAGS OF FIT]
 
 It needs no GPU, and its figures are estimates. tests/cluster/clock.py says how seconds are counted.
 """
@@ -9,7 +9,7 @@ import sys
 import transformers
 
 from lit_rlhf.checks.fitting import gib
-from tests.cluster.simulation import LLAMA_70B, PIPELINED, SHIPPED, Outcome, simulate
+from tests.cluster.simulation import LLAMA_70B, MIXTURE, PIPELINED, QWEN3_30B_A3B, SHIPPED, Outcome, simulate
 
 
 def describe(outcome: Outcome) -> list[str]:
@@ -38,6 +38,8 @@ if __name__ == "__main__":
         for stage in range(4):  # memory only, as a stage alone says nothing of the time
             outcome = simulate(PIPELINED, *sys.argv[2:], shape=LLAMA_70B, stage=stage)
             print(f"{PIPELINED.name}, stage {stage}", *describe(outcome)[:2], sep="\n  ", flush=True)
+    elif sys.argv[1:2] == ["30b"]:  # memory only, as the clock knows nothing of links between nodes
+        print(MIXTURE.name, *describe(simulate(MIXTURE, *sys.argv[2:], shape=QWEN3_30B_A3B))[:2], sep="\n  ")
     else:
         for config in SHIPPED:
             print(config.name, *describe(simulate(config, *sys.argv[1:])), sep="\n  ", flush=True)

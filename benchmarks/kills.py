@@ -1,6 +1,6 @@
 """Kills runs at random moments, resumes them, and compares each with one that was never broken.
 
-python -m benchmarks.kills --kills 30 --ranks 1 2 [--stages 2] [--tensor 2]
+python -m benchmarks.kills --kills 30 --ranks 1 2 [--stages 2] [--tensor 2] [--experts 2]
 """
 
 import argparse
@@ -17,14 +17,15 @@ from tests.parallel.launch import command, finish, fork
 from tests.tiny import PROMPTS, build_model, read_metrics
 
 
-def write_config(folder: Path, iterations: int, stages: int = 1, tensor: int = 1) -> Path:
+def write_config(folder: Path, iterations: int, stages: int = 1, tensor: int = 1, experts: int = 1) -> Path:
     """PPO with all that a resume must carry: a schedule, a warm-up, a controller, validation and a rollback."""
     trouble = {"class_path": "Above", "init_args": {"metric": "step", "limit": iterations * 0.6, "cooldown": 99}}
     callbacks = [
         {"class_path": "AdaptiveKL", "init_args": {"target": 0.01}},
         {"class_path": "Rollback", "init_args": {"when": [trouble], "calm": 1, "every_steps": 2}},
     ]
-    policy = build_model(folder / "model", "llama", num_hidden_layers=stages, num_key_value_heads=tensor)
+    kind = "qwen3_moe" if experts > 1 else "llama"
+    policy = build_model(folder / "model", kind, num_hidden_layers=stages, num_key_value_heads=tensor)
     reward = {"class_path": "FunctionReward", "init_args": {"function": "tests.tiny.share_of_a"}}
     model = {"policy": policy, "actor_lr": 3e-3, "lr_schedule": "cosine", "critic_warmup_iterations": 1}
     data = {"train_files": PROMPTS, "val_files": PROMPTS, "prompts_per_iteration": 3, "max_new_tokens": 6}
@@ -35,8 +36,8 @@ def write_config(folder: Path, iterations: int, stages: int = 1, tensor: int = 1
         "checkpoint_every": 2,
         "keep_checkpoints": 1,
     }
-    if stages * tensor > 1:
-        layout = {"pipeline_parallel_size": stages, "tensor_parallel_size": tensor}
+    if stages * tensor * experts > 1:
+        layout = {"pipeline_parallel_size": stages, "tensor_parallel_size": tensor, "expert_parallel_size": experts}
         config["trainer"]["strategy"] = {"class_path": "ShardedStrategy", "init_args": layout}
     (folder / "config.yaml").write_text(yaml.safe_dump(config))
     return folder / "config.yaml"
@@ -109,8 +110,9 @@ if __name__ == "__main__":
     parser.add_argument("--iterations", type=int, default=12)
     parser.add_argument("--stages", type=int, default=1, help="pipeline_parallel_size")
     parser.add_argument("--tensor", type=int, default=1, help="tensor_parallel_size")
+    parser.add_argument("--experts", type=int, default=1, help="expert_parallel_size, for a mixture of 4 experts")
     options = parser.parse_args()
-    layout = {"stages": options.stages, "tensor": options.tensor}
+    layout = {"stages": options.stages, "tensor": options.tensor, "experts": options.experts}
     for count in options.ranks:
         folder = Path(tempfile.mkdtemp(prefix="kills-"))
         figures = trial(folder, count, options.kills, options.iterations, options.seed, **layout)

@@ -126,8 +126,9 @@ def _shard_size(setup: Setup) -> int:
 
 def _shard(setup: Setup, model: ModelSize) -> float:
     """The parameters that a rank holds."""
-    part = setup.part_of(model)
-    return (part.outer - part.borrowed + (part.parameters - part.outer) / setup.grid.tensor_size) / _shard_size(setup)
+    part, grid = setup.part_of(model), setup.grid
+    unsplit = part.outer + part.experts * (grid.expert_size == 1)  # of which each rank of tensor parallel has a copy
+    return (unsplit - part.borrowed + (part.parameters - unsplit) / grid.tensor_size) / _shard_size(setup)
 
 
 def _trained(setup: Setup, model: ModelSize) -> float:

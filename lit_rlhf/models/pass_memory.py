@@ -32,7 +32,7 @@ class PassMemory:
             copies = itemsize * cast * (itemsize < FP32) + learns * 2 * FP32 * model.width * model.vocabulary
             return self.gradients + copies + self.activations(tokens, chunk_tokens)
 
-        block, gradients = model.block / grid.tensor_size, self.gradients_on_device
+        block, gradients = model.block_on(grid), self.gradients_on_device
         earlier = gradients * accumulates
         # The embedding, the head and its gradient stay whole throughout, and the next block is fetched ahead.
         whole = itemsize * (model.outer + learns * model.head + block)
@@ -53,9 +53,9 @@ class PassMemory:
     def evaluating(self, tokens: float, chunk_tokens: float) -> float:
         """The peak of a pass without gradients."""
         model, itemsize = self.model, self._itemsize
-        weights = itemsize * (model.outer + 2 * model.block / self.grid.tensor_size) * self.grid.is_sharded
+        weights = itemsize * (model.outer + 2 * model.block_on(self.grid)) * self.grid.is_sharded
         at_the_head = self._stream_itemsize * tokens * model.width + self.logits(min(chunk_tokens, tokens))
-        return weights + max(itemsize * tokens * model.live_in_a_layer / self.grid.tensor_size, at_the_head)
+        return weights + max(itemsize * tokens * model.live_in_a_layer / self._mlp_parts, at_the_head)
 
     def activations(self, tokens: float, chunk_tokens: float, accumulates: bool = True) -> float:
         """At their own peak in an update, logits included."""
@@ -83,7 +83,7 @@ class PassMemory:
 
     def _at_a_layer(self, tokens: float, layers: int) -> float:
         """In the backward pass of the highest of these layers, whose MLP works on four more tensors than it saved."""
-        mlp = 4 * self._itemsize * tokens * self.model.mlp_width / self.grid.tensor_size
+        mlp = self._itemsize * tokens * (4 * self.model.mlp_width + 2 * self.model.routed_width) / self._mlp_parts
         return self._kept(tokens, layers) + self._saved_by_a_layer(tokens) * self.gradient_checkpointing + mlp
 
     def _kept(self, tokens: float, layers: int) -> float:
@@ -99,9 +99,14 @@ class PassMemory:
         casts = 5 * itemsize * model.width * (itemsize < self._stream_itemsize)  # one for each matrix after a norm
         attention = itemsize * (2 * model.query_width + model.cache_width)
         scores = _SCORE_BYTES * model.eager_heads * tokens  # a packed row is attended to whole
-        # The MLP's activation and product are computed again from these two.
-        mlp = itemsize * model.mlp_width * 2
-        return tokens * (norms + casts + (attention + scores + mlp) / self.grid.tensor_size)
+        # The MLP's activation and product are computed again from two. Experts also keep what goes in and comes out.
+        mlp = 2 * itemsize * (model.mlp_width + model.routed_width) / self._mlp_parts
+        return tokens * (norms + casts + (attention + scores) / self.grid.tensor_size + mlp)
+
+    @property
+    def _mlp_parts(self) -> int:
+        """Tensor parallel divides a mixture's work only beside expert parallel, whose load is taken to be even."""
+        return 1 if self.model.experts and self.grid.expert_size == 1 else self.grid.tensor_size
 
     @property
     def _itemsize(self) -> int:

@@ -8,9 +8,11 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from transformers.pytorch_utils import Conv1D
 
 from lit_rlhf.host import ModelSource
+from lit_rlhf.models.experts import count_of, experts_for_a_token, stacked_experts
 from lit_rlhf.models.loading import backbone_of, layer_configs, load_config, load_skeleton
 from lit_rlhf.models.norms import plain_norms
 from lit_rlhf.models.packing import obstacle_by_design
+from lit_rlhf.parallel.grid import Grid
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,9 @@ class ModelSize:
     eager_heads: int  # those that hold a matrix of scores, as fused attention and ours do not
     has_plain_norms: bool = False  # which `shorten_norms` takes
     borrowed: int = 0  # of the outer ones, those that another stage of a pipeline keeps
+    experts: int = 0  # of the parameters, those of a mixture's stacked experts
+    experts_in_a_layer: int = 0
+    routed_width: int = 0  # a token's states, once for each expert that it visits
 
     @classmethod
     def of(cls, source: ModelSource, lora_targets: tuple[str, ...] = (), with_head: bool = True) -> Self:
@@ -55,6 +60,10 @@ class ModelSize:
         mlp_width = _setting(text, "moe_intermediate_size", "intermediate_size", "n_inner", "ffn_dim") or 4 * width
         head_width = _setting(text, "head_dim") or width // max(heads, 1)
         key_width = (_setting(text, "num_key_value_heads") or heads) * head_width
+        visited = experts_for_a_token(text)
+        shared_width = (
+            _setting(text, "shared_expert_intermediate_size") or _setting(text, "n_shared_experts") * mlp_width
+        )
         norms_heads = any(name.endswith(".q_norm") for name, _ in model.named_modules())
         return cls(
             parameters=_count(model),
@@ -64,13 +73,16 @@ class ModelSize:
             adapters_per_rank=sum(sum(part.weight.shape) for part in adapted if isinstance(part, nn.Linear | Conv1D)),
             layers=_setting(text, "num_hidden_layers") or 1,
             width=width,
-            mlp_width=mlp_width * (_setting(text, "num_experts_per_tok") or 1),
+            mlp_width=mlp_width * visited + shared_width if visited else mlp_width,
             vocabulary=_setting(text, "vocab_size"),
             cache_width=2 * key_width,
             query_width=heads * head_width,
             normed_width=2 * width + norms_heads * (heads * head_width + key_width),
             eager_heads=heads if text._attn_implementation == "eager" and obstacle_by_design(model) else 0,
             has_plain_norms=any(plain_norms(model)),
+            experts=_count(nn.ModuleList(stacked_experts(model))),
+            experts_in_a_layer=max(map(count_of, stacked_experts(model)), default=0),
+            routed_width=visited * width,
         )
 
     def layers_by_stage(self, stages: int) -> list[int]:
@@ -94,6 +106,7 @@ class ModelSize:
             head=self.head * is_last,
             borrowed=self.head * (is_last and self.is_tied),
             adapters_per_rank=self.adapters_per_rank * layers // self.layers,
+            experts=self.experts * layers // self.layers,
             layers=layers,
         )
 
@@ -105,10 +118,15 @@ class ModelSize:
     def block(self) -> float:
         return (self.parameters - self.outer) / self.layers
 
+    def block_on(self, grid: Grid) -> float:
+        """What one rank gathers of a layer. Tensor parallel does not split experts."""
+        experts = self.experts / self.layers
+        return (self.block - experts) / grid.tensor_size + experts / grid.expert_size
+
     @property
     def live_in_a_layer(self) -> int:
         """For each token, where no gradient is wanted."""
-        return 4 * self.width + 3 * self.mlp_width
+        return 4 * self.width + 3 * self.mlp_width + 4 * self.routed_width
 
 
 def _count(model: nn.Module) -> int:

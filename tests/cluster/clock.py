@@ -87,6 +87,8 @@ def _flops(name, args):
     if name in ("mm", "bmm", "addmm", "addmm_"):
         left, right = args[-2:]
         return 2 * left.numel() * right.shape[-1]
+    if name == "_grouped_mm":  # each row meets one expert
+        return 2 * args[0].numel() * args[1].shape[-1]
     if name.startswith(("_scaled_dot_product", "_varlen_attn")):
         is_backward = name.endswith("backward")
         query, key = args[is_backward : is_backward + 2]

@@ -9,6 +9,7 @@ from unittest.mock import patch
 import torch
 import torch.distributed as dist
 from torch._subclasses import FakeTensor, FakeTensorMode
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.pipelining import PipelineStage
 from torch.distributed.tensor import DTensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
@@ -115,8 +116,15 @@ def fake_cluster(grid, ranks, rank=0):
             patch.object(PipelineStage, "_warmup_backward_result", return_value=is_static),  # a vote, by messages
             patch.object(dist, "batch_isend_irecv", return_value=[]),  # it would look for the device's backend
             patch.object(propagator, "_propagate_tensor_meta_non_cached", unseen),
+            patch.object(DeviceMesh, "_concatenate", _disable_current_modes()(DeviceMesh._concatenate)),
         ):
-            _ = grid.fsdp_mesh, grid.tensor_mesh, grid.sequence_mesh  # of real tensors
+            _ = (
+                grid.fsdp_mesh,
+                grid.tensor_mesh,
+                grid.sequence_mesh,
+                grid.expert_mesh,
+                grid.expert_fsdp_mesh,
+            )  # of real tensors
             yield grid
     finally:
         dist.destroy_process_group()
@@ -132,12 +140,17 @@ def fake_tensors():
         patch("lit_rlhf.models.recompute.Tensor", FakeTensor),  # it leaves subclasses alone
         patch("lit_rlhf.models.packing.flash_obstacle", return_value=None),  # its trial needs numbers
         patch.object(Cuts, "probe", lambda cuts: setattr(cuts, "trailing_shape", (cuts.size.width,))),  # likewise
+        patch("lit_rlhf.parallel.exchange.rows_by_rank", _even_rows),
     ):
         yield
 
 
 class _FakeTensorMode(FakeTensorMode):
     avoid_device_init = True  # `torch.tensor(..., device=)` then starts on the CPU
+
+
+def _even_rows(counts, ranks, total):
+    return [[(total + rank) // ranks for rank in range(ranks)]] * 2
 
 
 def _never_run(*arguments):

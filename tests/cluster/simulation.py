@@ -1,6 +1,7 @@
 """One rank of a cluster of H100s, through an iteration's passes and updates. It needs a process of its own.
 
 Every sequence is at its longest, so that all ranks have equal work and this one speaks for them, or for its stage.
+In a mixture, all experts get equally many tokens.
 """
 
 import math
@@ -46,6 +47,20 @@ LLAMA_8B |= {"num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_
 LLAMA_70B = LLAMA_8B | {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64}
 LLAMA_70B |= {"num_hidden_layers": 80}
 PIPELINED = ROOT / "configs/llama3.3_70b_grpo.yaml"
+MIXTURE = ROOT / "configs/qwen3_30b_a3b_grpo.yaml"
+QWEN3_30B_A3B = {
+    "model_type": "qwen3_moe",
+    "hidden_size": 2048,
+    "moe_intermediate_size": 768,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "norm_topk_prob": True,
+    "num_hidden_layers": 48,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "vocab_size": 151936,
+}
 QWEN3_1_7B = LLAMA_8B | {"model_type": "qwen3", "hidden_size": 2048, "intermediate_size": 6144, "vocab_size": 151936}
 QWEN3_1_7B |= {"num_hidden_layers": 28, "num_attention_heads": 16, "head_dim": 128, "tie_word_embeddings": True}
 
@@ -114,6 +129,8 @@ def _iteration(setup, config, cli):
                 micro_batches = _micro_batches(math.ceil(setup.responses / parts / teams), setup, sizes)
                 if setup.grid.pipeline_size > 1:  # enough for the peak; a stage alone says nothing of the time
                     del micro_batches[setup.grid.pipeline_size - setup.stage + 1 if phase == "updating" else 1 :]
+                elif setup.policy.experts:  # likewise, as the clock knows nothing of links between nodes
+                    del micro_batches[2 if phase == "updating" else 1 :]
                 with FSDPMemTracker(network, optimizer) as tracker, Clock(setup.ranks) as clock:
                     work(network, micro_batches, tracker)
                 peak = tracker.get_tracker_snapshot("peak")[setup.grid.device]["Total"]

@@ -7,12 +7,23 @@ import torch.distributed as dist
 from lit_rlhf.parallel.grid import Grid
 from tests.cluster.clock import FLOPS, MEMORY, NVLINK, PCIE, Clock
 from tests.cluster.device import BACKEND, Stream, fake_cluster, fake_tensors, in_own_process
-from tests.cluster.simulation import LLAMA_8B, LLAMA_70B, PIPELINED, QWEN3_1_7B, QWEN_7B, SHIPPED, simulate
+from tests.cluster.simulation import (
+    LLAMA_8B,
+    LLAMA_70B,
+    MIXTURE,
+    PIPELINED,
+    QWEN3_1_7B,
+    QWEN3_30B_A3B,
+    QWEN_7B,
+    SHIPPED,
+    simulate,
+)
 
 LAYERS = 3
 CONSERVATIVE = SHIPPED[0]
 SMALL = ["--data.prompts_per_iteration=16", "--model.mini_batches=1"]
 CHECKPOINTING = "--model.gradient_checkpointing=true"
+ONLY_THE_ACTOR = ["--model.use_reference=false", "--model.kl_coef=0"]
 OTHERS = {
     "GRPO with LoRA": (LLAMA_8B, "--model.algorithm=grpo", "--model.lora_rank=16"),
     "tied, accumulating": (QWEN3_1_7B, "--model.micro_batch_tokens=1024", "--model.logit_chunk_tokens=256"),
@@ -20,6 +31,12 @@ OTHERS = {
     "offloaded": (QWEN_7B, "--model.algorithm=grpo", "--trainer.strategy.cpu_offload=true", CHECKPOINTING),
 }
 STAGES = ("first stage", "last stage")
+FULL = "--data.max_new_tokens=960"  # four groups then fill a micro-batch, as the estimate assumes
+MIXTURES = {
+    "expert parallel": (),
+    "experts, no checkpointing": ("--trainer.strategy.expert_parallel_size=16", "--model.gradient_checkpointing=false"),
+    "experts under FSDP2 alone": ("--trainer.strategy.expert_parallel_size=1",),
+}
 
 
 def cut(shape):
@@ -30,10 +47,12 @@ def simulations():
     outcomes = {config.name: simulate(config, shape=cut(QWEN_7B)) for config in SHIPPED}
     for name, (shape, *flags) in OTHERS.items():
         outcomes[name] = simulate(CONSERVATIVE, *SMALL, *flags, shape=cut(shape))
-    few = ["--data.prompts_per_iteration=4", "--model.mini_batches=1", "--model.use_reference=false"]
-    few += ["--trainer.strategy.pipeline_parallel_size=2", "--model.kl_coef=0"]
+    few = ["--data.prompts_per_iteration=4", "--model.mini_batches=1", *ONLY_THE_ACTOR]
+    few += ["--trainer.strategy.pipeline_parallel_size=2"]
     for stage, name in enumerate(STAGES):
         outcomes[name] = simulate(PIPELINED, *few, shape=LLAMA_70B | {"num_hidden_layers": 2 * LAYERS}, stage=stage)
+    for name, flags in MIXTURES.items():
+        outcomes[name] = simulate(MIXTURE, *ONLY_THE_ACTOR, FULL, *flags, shape=cut(QWEN3_30B_A3B))
     return outcomes
 
 
@@ -42,7 +61,7 @@ def outcomes(tmp_path_factory):
     return in_own_process(simulations, tmp_path_factory.mktemp("cluster"))
 
 
-@pytest.mark.parametrize("name", [*(config.name for config in SHIPPED), *OTHERS, *STAGES])
+@pytest.mark.parametrize("name", [*(config.name for config in SHIPPED), *OTHERS, *STAGES, *MIXTURES])
 def test_check_foresees_the_sizes_and_the_peak(outcomes, name):
     assert outcomes[name].planned_sizes == outcomes[name].sizes
     assert abs(outcomes[name].error) < 0.1

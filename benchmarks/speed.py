@@ -67,21 +67,25 @@ def needed_flops(config: dict[str, Any], iterations: int, response_tokens: int) 
     return {"sampling": policy, "scoring": critic, "evaluating": policy, "updating": 3 * (policy + critic)}
 
 
+def beside_trl(ours: Timing, config: dict[str, Any], arguments: argparse.Namespace) -> None:
+    version, peers = TRL_VERSIONS[config["model"]["algorithm"]], []
+    print(f"  {'lit-rlhf':<36}{ours}", flush=True)
+    for micro_batch in arguments.trl_micro_batches:
+        peers.append(time_trl(config, micro_batch, arguments, install_trl(version)))
+        print(f"  {f'TRL {version}, micro-batches of {micro_batch}':<36}{peers[-1]}", flush=True)
+    if peers:
+        speed = min(peer.seconds for peer in peers) / ours.seconds
+        memory = ours.peak_bytes / min(peer.peak_bytes for peer in peers)
+        print(f"  {speed:.2f} times the speed of TRL's fastest, in {memory:.2f} of the memory of its smallest")
+
+
 def compare(workload: str, arguments: argparse.Namespace) -> None:
     config = yaml.safe_load((ROOT / f"benchmarks/{workload}.yaml").read_text())
     config["model"]["policy"] = arguments.model or config["model"]["policy"]
     config["data"]["train_files"] = str(arguments.questions)
     print(f"{workload}: {config['model']['policy']}, {arguments.device}, {arguments.precision}", flush=True)
 
-    ours, peers = time_ours(workload, config, arguments), []
-    print(f"  {'lit-rlhf':<36}{ours}", flush=True)
-    for micro_batch in arguments.trl_micro_batches:
-        peers.append(time_trl(config, micro_batch, arguments, install_trl(TRL_VERSIONS[workload])))
-        print(f"  {f'TRL {TRL_VERSIONS[workload]}, micro-batches of {micro_batch}':<36}{peers[-1]}", flush=True)
-    if peers:
-        speed = min(peer.seconds for peer in peers) / ours.seconds
-        memory = ours.peak_bytes / min(peer.peak_bytes for peer in peers)
-        print(f"  {speed:.2f} times the speed of TRL's fastest, in {memory:.2f} of the memory of its smallest")
+    beside_trl(ours := time_ours(workload, config, arguments), config, arguments)
 
     rate = product_rate(arguments.device, arguments.precision)
     flops = needed_flops(config, arguments.iterations, round(ours.mean("response/length")))

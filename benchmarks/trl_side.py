@@ -9,10 +9,18 @@ from typing import Any
 
 import torch
 import trl
-from datasets import Dataset
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, TrainerCallback
+from datasets import Dataset, Image
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForSequenceClassification,
+    AutoProcessor,
+    AutoTokenizer,
+    TrainerCallback,
+)
 
 from benchmarks.rewards import digits
+from lit_rlhf.plugins import load_function
 
 FASTEST = {
     "gradient_checkpointing": False,
@@ -34,11 +42,36 @@ class Clock(TrainerCallback):
         self.ends.append(time.perf_counter())
 
 
-def grpo(job: dict[str, Any], questions: list[str], options: dict[str, Any]) -> Any:
+def grpo(job: dict[str, Any], rows: list[dict[str, Any]], options: dict[str, Any]) -> Any:
     def reward(completions: list[Any], **_: Any) -> list[float]:
         return [digits(messages[0]["content"]) for messages in completions]
 
-    config = trl.GRPOConfig(
+    prompts = Dataset.from_dict({"prompt": [[{"role": "user", "content": row["question"]}] for row in rows]})
+    return trl.GRPOTrainer(job["model"]["policy"], reward, _grpo_config(job, options), prompts)
+
+
+def grpo_on_images(job: dict[str, Any], rows: list[dict[str, Any]], options: dict[str, Any]) -> Any:
+    """With the vision tower frozen, as ours is."""
+    data, name = job["data"], job["model"]["policy"]
+    is_right, folder = load_function(data["rewards"]), Path(data["train_files"]).parent
+
+    def reward(completions: list[Any], answer: list[int], **_: Any) -> list[float]:
+        return [is_right(messages[0]["content"], truth) for messages, truth in zip(completions, answer, strict=True)]
+
+    model = AutoModelForImageTextToText.from_pretrained(name, dtype="float32")
+    for part in model.model.children():
+        part.requires_grad_(part is model.get_decoder())
+    rows = [
+        row | {"prompt": [{"role": "user", "content": row["prompt"]}], "image": str(folder / row["image"])}
+        for row in rows
+    ]
+    processor = AutoProcessor.from_pretrained(name, padding_side="left", **data["processor_args"])
+    prompts = Dataset.from_list(rows).cast_column("image", Image())
+    return trl.GRPOTrainer(model, reward, _grpo_config(job, options), prompts, processing_class=processor)
+
+
+def _grpo_config(job: dict[str, Any], options: dict[str, Any]) -> Any:
+    return trl.GRPOConfig(
         max_steps=job["iterations"],
         num_generations=job["data"]["samples_per_prompt"],
         max_completion_length=job["data"]["max_new_tokens"],
@@ -47,23 +80,21 @@ def grpo(job: dict[str, Any], questions: list[str], options: dict[str, Any]) -> 
         model_init_kwargs={"dtype": "float32"},
         **options,
     )
-    prompts = Dataset.from_dict({"prompt": [[{"role": "user", "content": question}] for question in questions]})
-    return trl.GRPOTrainer(job["model"]["policy"], reward, config, prompts)
 
 
-def ppo(job: dict[str, Any], questions: list[str], options: dict[str, Any]) -> Any:
+def ppo(job: dict[str, Any], rows: list[dict[str, Any]], options: dict[str, Any]) -> Any:
     from trl.experimental.ppo import PPOConfig, PPOTrainer
 
     name = job["model"]["policy"]
     tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    prompts = Dataset.from_dict({"input_ids": tokenizer(questions).input_ids})
+    prompts = Dataset.from_dict({"input_ids": tokenizer([row["question"] for row in rows]).input_ids})
     policy, reference = (AutoModelForCausalLM.from_pretrained(name, dtype="float32") for _ in range(2))
     scorer, critic = (
         AutoModelForSequenceClassification.from_pretrained(name, num_labels=1, dtype="float32") for _ in range(2)
     )
     config = PPOConfig(
-        total_episodes=len(questions),
+        total_episodes=len(rows),
         response_length=job["data"]["max_new_tokens"],
         kl_coef=job["model"]["kl_coef"],
         num_ppo_epochs=1,
@@ -98,9 +129,7 @@ def on_policy(job: dict[str, Any], folder: Path) -> None:
     clock = Clock()
     data = job["data"]
     with Path(data["train_files"]).open() as file:
-        questions = [
-            json.loads(row)["question"] for row in islice(file, data["prompts_per_iteration"] * job["iterations"])
-        ]
+        rows = list(map(json.loads, islice(file, data["prompts_per_iteration"] * job["iterations"])))
     responses = data["prompts_per_iteration"] * data["samples_per_prompt"]
     options = {
         "output_dir": str(folder),
@@ -111,7 +140,8 @@ def on_policy(job: dict[str, Any], folder: Path) -> None:
         "bf16": job["precision"] == "bf16-mixed",
         **FASTEST,
     }
-    trainer = {"grpo": grpo, "ppo": ppo}[job["model"]["algorithm"]](job, questions, options)
+    build = grpo_on_images if "image" in rows[0] else {"grpo": grpo, "ppo": ppo}[job["model"]["algorithm"]]
+    trainer = build(job, rows, options)
     trainer.add_callback(clock)
     trainer.train()
     lengths = [row["completions/mean_length"] for row in trainer.state.log_history if "completions/mean_length" in row]

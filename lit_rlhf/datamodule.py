@@ -18,6 +18,7 @@ from lit_rlhf.errors import UsageError, require_between, require_choice, require
 from lit_rlhf.events import Baseline
 from lit_rlhf.host import TEACHER, PolicyHost, Student
 from lit_rlhf.models.loading import context_length, load_causal_config, load_tokenizer, stop_token_ids
+from lit_rlhf.models.processor import Processor
 from lit_rlhf.parallel.stopwatch import Stopwatch
 from lit_rlhf.prompts.batches import PromptBatch, TrainingBatches, ValidationBatches
 from lit_rlhf.prompts.columns import Columns
@@ -109,6 +110,8 @@ class RolloutDataModule(LightningDataModule):
         max_concurrent_episodes: The most episodes that run at one time on a rank. By default, all.
         max_staleness: The iterations by which sampling may run ahead of training. 0 is synchronous.
         draw_by_difficulty: Take prompts that the policy last always or never solved a fifth as often as the others.
+        image_column: The column of images, or false for none. By default `images` or `image`.
+        processor_args: Arguments of a vision-language model's processor, such as `max_pixels` or `do_image_splitting`.
     """
 
     def __init__(
@@ -158,6 +161,8 @@ class RolloutDataModule(LightningDataModule):
         max_concurrent_episodes: int | None = None,
         max_staleness: int = 0,
         draw_by_difficulty: bool = False,
+        image_column: bool | str | None = None,
+        processor_args: dict[str, Any] | None = None,
     ) -> None:
         super().__init__()
         require_positive(prompts_per_iteration=prompts_per_iteration, samples_per_prompt=samples_per_prompt)
@@ -177,7 +182,8 @@ class RolloutDataModule(LightningDataModule):
         self.interaction = Interaction(self.rollout_function, self.toolbox, *limits)
         if self.toolbox.environments and not self.train_files:  # it sets its own tasks
             self.train_files = [[{"prompt": ""}] * prompts_per_iteration * ITERATIONS_WITHOUT_FILES]
-        self.columns = Columns(prompt_column, ground_truth_column, file_encoding, not self.toolbox.environments)
+        needs_prompt, self.processor_args = not self.toolbox.environments, processor_args
+        self.columns = Columns(prompt_column, ground_truth_column, file_encoding, needs_prompt, image_column)
         self.chat, self.system_prompt = chat or bool(self.toolbox), system_prompt
         self.chat_template_args, self.draw_by_difficulty = chat_template_args or {}, draw_by_difficulty
         self.max_prompt_tokens, self.overlong_prompts, self.shuffle = max_prompt_tokens, overlong_prompts, shuffle
@@ -226,9 +232,12 @@ class RolloutDataModule(LightningDataModule):
         room = settings.Room(min(filter(None, contexts), default=None), max(each.max_new_tokens for each in responses))
         limit, vocabulary = room.for_prompt(self.max_prompt_tokens), config.get_text_config().vocab_size
         options = (self.chat, self.system_prompt, limit, self.overlong_prompts, self.chat_template_args, vocabulary)
-        encoder = PromptEncoder(self.tokenizer, *options, self.toolbox.schemas)
+        processor = Processor(host.policy_source, self.processor_args)
+        encoder = PromptEncoder(self.tokenizer, *options, self.toolbox.schemas, processor)
         self.interaction.check(encoder, stop_ids)
         prompts = load_prompts(self.train_files if fitting else [], held_out, self.columns, encoder)
+        banned = processor.reserved_ids if processor.serve(host, self.columns.images) else ()
+        self.sampling, self.val_sampling = (settings.banning(s, banned) for s in (self.sampling, self.val_sampling))
         self._training_kinds = prompts.to_check[len(prompts.val) :]
         checked = {self.mix: prompts.to_check}
         if self.val_mix is not self.mix:
@@ -386,7 +395,8 @@ class RolloutDataModule(LightningDataModule):
             tokenizer = deepcopy(self.tokenizer) if self.engine.runs_ahead else self.tokenizer
             encoder = replace(self.encoder, tokenizer=tokenizer)
             player = self.interaction.player(encoder, self.sampling.stop_ids, self.longest)
-            self._responder = Responder(Collector(sampler, player, self.longest, self.interaction.most_episodes))
+            collector = Collector(sampler, player, self.longest, self.interaction.most_episodes)
+            self._responder = Responder(collector, self.encoder.encode_images)
         self._responder.step = self.trainer.global_step if self.trainer else 0
         self._responder.max_staleness = self.max_staleness if self.engine.runs_ahead else 0
         return self._responder

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
 from typing import Any, ClassVar, Protocol, runtime_checkable
@@ -48,6 +48,8 @@ class ModelSource:
 
     name: str
     trust_remote_code: bool = False
+    processor: Any = field(default=None, compare=False, repr=False)  # in a run with images, its `Processor`
+    trains_vision_tower: bool = field(default=False, compare=False)
 
     @property
     def lasting_name(self) -> str:
@@ -88,6 +90,12 @@ class Student(Protocol):
 
     def learn_from_teacher_alone(self) -> None:
         """There are no rewards, so the module is to fill in the scores."""
+
+
+@runtime_checkable
+class ImageHost(Protocol):
+    def take_processor(self, processor: Any) -> None:
+        """The data has images. This comes before the models are built."""
 
 
 @dataclass(frozen=True)

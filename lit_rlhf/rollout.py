@@ -13,6 +13,7 @@ from torch import Tensor
 from lit_rlhf.batch import Batch
 from lit_rlhf.batch import TokenIds as TokenIds
 from lit_rlhf.errors import UsageError
+from lit_rlhf.images import ImageFile
 from lit_rlhf.parallel import ranks
 from lit_rlhf.truncation import Truncation
 
@@ -31,6 +32,13 @@ class Prompt:
     origin: str = ""  # file and line, for error messages
     ids: TokenIds = ()  # exactly what the engine continues; empty until tokenised
     row_content: str | Messages | None = None  # the file's own, where an environment or an agent has replaced it
+    images: tuple[ImageFile, ...] = ()  # one for each <image> in its text
+
+    @classmethod
+    def of(cls, record: Sequence[Any]) -> Self:
+        """From a `Record`, or a plain tuple of its fields."""
+        content, ground_truth, columns, origin, images = record
+        return cls(content, ground_truth, columns, origin, images=images)
 
 
 @dataclass(frozen=True, slots=True)
@@ -288,6 +296,7 @@ def response_rows(rollout: Rollout, samples: Mapping[int, Sample], step: int) ->
             "truncated": sample.truncated,
         }
         | {name: values[row] if math.isfinite(values[row]) else None for name, values in columns.items()}
+        | ({"images": [image.path for image in sample.prompt.images]} if sample.prompt.images else {})
         | ({"transcript": sample.transcript} if sample.transcript else {})
         for row, sample in samples.items()
     ]

@@ -1,6 +1,6 @@
 """Top-k and top-p, for the sampler and for the trainer that follows it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -15,18 +15,27 @@ _WHOLE = 1 - 1e-4  # of the probability, less rounding
 class Truncation:
     top_p: float = 1.0
     top_k: int | None = None
+    banned: tuple[int, ...] = field(default=(), repr=False)  # tokens that are never drawn: an image's placeholders
 
     def __bool__(self) -> bool:
+        return self.ranks_tokens or bool(self.banned)
+
+    @property
+    def ranks_tokens(self) -> bool:
         return self.top_k is not None or self.top_p < 1
 
     def list_width(self, vocabulary: int) -> int:
         """How many kept tokens a sampler should list for each that it draws. 0 if no set would fit."""
         width = min(self.top_k or vocabulary, vocabulary)
-        return min(width, MOST_LISTED) if self.top_p < 1 or (self and width <= MOST_LISTED) else 0
+        return min(width, MOST_LISTED) if self.top_p < 1 or (self.ranks_tokens and width <= MOST_LISTED) else 0
 
     def __call__(self, probs: Tensor) -> Tensor:
-        """Zero the tokens that top-k, and then top-p, leave out. [N, vocabulary]"""
-        if not self:
+        """Zero the banned tokens, and those that top-k, and then top-p, leave out. [N, vocabulary]"""
+        if self.banned:
+            probs = probs.clone()
+            for token in self.banned:
+                probs[:, token] = 0
+        if not self.ranks_tokens:
             return probs
         ranked, order = probs.topk(min(self.top_k or probs.shape[-1], probs.shape[-1]))
         if self.top_p < 1:

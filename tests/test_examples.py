@@ -7,6 +7,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
+from lit_rlhf.cli import main
+from tests.images.vlms import build_vlm
 from tests.rewards.test_code import require_bubblewrap
 from tests.tiny import ROOT, build_model, read_jsonl, read_metrics
 
@@ -79,3 +81,31 @@ def test_reward_model(example, tiny, tmp_path):
 
     (helpful,), (length,) = column("reward/helpful"), column("reward/length")
     assert helpful != 0 and length < 0 and column("reward/score") == pytest.approx([helpful + length], abs=1e-4)
+
+
+def test_shapes(example, tmp_path):
+    example("shapes/shapes.py", "shapes")
+    Path("examples").symlink_to(ROOT / "examples")
+    flags = ["--model.policy", build_vlm(tmp_path / "vlm", "idefics3"), "--data.processor_args", "null"]
+    assert (
+        main(
+            [
+                "fit",
+                "--config",
+                "examples/shapes/grpo.yaml",
+                *flags,
+                "--trainer.max_steps",
+                "1",
+                "--data.val_files",
+                "null",
+            ]
+        )
+        == 0
+    )
+
+    is_right = runpy.run_path(str(ROOT / "examples/shapes/shapes.py"))["is_right"]
+    assert [is_right(said, 3) for said in (" 3", "Three.", "There are 3", "13", "2 or 3", "")] == [1, 1, 1, 0, 0, 0]
+    true, shuffled = (read_jsonl(f"shapes/{name}.jsonl") for name in ("val", "val_shuffled"))
+    counts = {row["image"]: row["answer"] for row in true}
+    assert 0.15 < sum(counts[row["image"]] == row["answer"] for row in shuffled) / len(true) < 0.35
+    assert column("kl/engine") == pytest.approx([0], abs=1e-6)

@@ -8,6 +8,7 @@ from typing import Any
 
 from lit_rlhf.causes.estimates import average, finite
 from lit_rlhf.events import Baseline
+from lit_rlhf.images import ImageFile, MultimodalIds
 from lit_rlhf.rollout import Prompt, Rollout, Sample, Scores
 
 WINDOW = 4  # batches in each stretch of the run
@@ -101,9 +102,10 @@ def _dumped(scored: Scored) -> str | None:
     try:
         prompt = scored.sample.prompt
         sample = replace(scored.sample, prompt=replace(prompt, columns=dict(prompt.columns)))
-        text = json.dumps(
-            [_fields(sample) | {"prompt": _fields(sample.prompt)}, scored.scores.total, scored.scores.task]
+        asked = _fields(sample.prompt) | (
+            {"unexpanded": getattr(prompt.ids, "unexpanded", ())} if prompt.images else {}
         )
+        text = json.dumps([_fields(sample) | {"prompt": asked}, scored.scores.total, scored.scores.task])
     except (TypeError, ValueError):
         return None
     return text if _loaded(text).sample == sample else None
@@ -116,6 +118,9 @@ def _fields(record: Sample | Prompt) -> dict[str, Any]:
 
 def _loaded(text: str) -> Scored:
     saved, total, task = json.loads(text)
-    prompt = Prompt(**saved["prompt"] | {"ids": tuple(saved["prompt"]["ids"])})
+    asked = saved["prompt"]
+    images = tuple(ImageFile(*image) for image in asked.get("images", ()))
+    ids = MultimodalIds(asked["ids"], images, asked.pop("unexpanded")) if images else tuple(asked["ids"])
+    prompt = Prompt(**asked | {"ids": ids, "images": images})
     tokens = {name: tuple(saved[name]) for name in ("response_ids", "from_policy") if saved[name] is not None}
     return Scored(Sample(**saved | tokens | {"prompt": prompt}), Scores(total, task=task))

@@ -13,7 +13,7 @@ from lit_rlhf.modules.rl import RLHFModule
 from lit_rlhf.report.words import counted, shortened
 from lit_rlhf.rollout import Prompt
 
-MEASURED_PROMPTS = 10_000
+MEASURED_PROMPTS, MEASURED_WITH_IMAGES = 10_000, 200
 SHOWN_CHARACTERS = 2000
 _BINS, _BAR = 8, 40
 
@@ -21,6 +21,13 @@ _BINS, _BAR = 8, 40
 def spread_over(prompts: Sequence[Prompt], count: int) -> list[Prompt]:
     """At most `count` of them, from all over the files."""
     return list(prompts[:: math.ceil(len(prompts) / count) or 1])
+
+
+def measured_prompts(data: RolloutDataModule) -> list[Prompt]:
+    """With their ids. Images take far longer than text, so fewer prompts are measured where there are any."""
+    has_images = data.host.policy_source.processor is not None
+    some = spread_over(data.train_batches.prompts, MEASURED_WITH_IMAGES if has_images else MEASURED_PROMPTS)
+    return data.encoder.encode_images(some)
 
 
 def configured_iterations(data: Data, trainer: Trainer) -> float:
@@ -31,8 +38,10 @@ def configured_iterations(data: Data, trainer: Trainer) -> float:
 
 
 def first_prompt(data: RolloutDataModule) -> list[str]:
-    prompt, tokenizer = data.train_batches.prompts[0], data.tokenizer
-    text = tokenizer.decode(prompt.ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+    (prompt,), tokenizer = data.encoder.encode_images(data.train_batches.prompts[:1]), data.tokenizer
+    text = tokenizer.decode(
+        getattr(prompt.ids, "unexpanded", prompt.ids), skip_special_tokens=False, clean_up_tokenization_spaces=False
+    )
     stops = [*tokenizer.convert_ids_to_tokens(sorted(data.sampling.stop_ids)), *map(repr, data.sampling.stop_strings)]
     ends = [*map(str, stops), f"{data.sampling.max_new_tokens} tokens"]
     truth = "none" if prompt.ground_truth is None else f"{prompt.ground_truth!r:.200}"
@@ -45,7 +54,7 @@ def first_prompt(data: RolloutDataModule) -> list[str]:
 
 def prompt_lengths(data: RolloutDataModule) -> list[str]:
     prompts = data.train_batches.prompts
-    lengths = [len(prompt.ids) for prompt in spread_over(prompts, MEASURED_PROMPTS)]
+    lengths = [len(prompt.ids) for prompt in measured_prompts(data)]
     return histogram(lengths, len(prompts), len(data.val_batches.prompts))
 
 

@@ -19,7 +19,7 @@ from lit_rlhf.callbacks import Rollback, StabilityCallback
 from lit_rlhf.callbacks.base import for_task
 from lit_rlhf.checks.fitting import gib
 from lit_rlhf.checks.observer import ITERATION, Observer
-from lit_rlhf.checks.overview import MEASURED_PROMPTS, spread_over
+from lit_rlhf.checks.overview import measured_prompts, spread_over
 from lit_rlhf.checks.rows import MEASURED_ROWS
 from lit_rlhf.checks.setup import Data, Module
 from lit_rlhf.datamodule import RolloutDataModule
@@ -99,11 +99,11 @@ class Rehearsal:
         data = self.data
         data.prepare(module)
         if isinstance(data, RolloutDataModule):
-            by_length = sorted(spread_over(data.train_batches.prompts, MEASURED_PROMPTS), key=lambda p: -len(p.ids))
+            by_length = sorted(measured_prompts(data), key=lambda p: -len(p.ids))
             data.sampling = replace(data.sampling, stop_ids=frozenset(), stop_strings=())
         else:
             encode, rows = data.encoder, spread_over(data.train_batches.prompts, MEASURED_ROWS)
-            by_length = sorted(rows, key=lambda row: -sum(len(ids) for ids, _ in encode(row)))
+            by_length = sorted(rows, key=lambda row: -sum(len(each.ids) for each in encode(row)))
         size, kind = data.train_batches.size, type(data.train_batches)
         data.train_batches = kind(list(islice(cycle(by_length), size)) * 2, size, seed=0, shuffle=False)
 

@@ -22,7 +22,7 @@ def first_row(data: SupervisedDataModule) -> list[str]:
     titles = ["chosen:", "rejected:"] if data.layouts.of_pairs else ["and:" * bool(at) for at in range(len(sequences))]
     marks = "It is scored at the last token shown." if is_scored else "It is trained on what is ⟦in brackets⟧."
     lines = [f"{row.origin}, as the model reads it. {marks}"]
-    for title, (ids, is_trained) in zip(titles, sequences, strict=True):
+    for title, (ids, is_trained, *_) in zip(titles, sequences, strict=True):
         runs = groupby(
             zip(ids[: -1 if is_scored else None].tolist(), is_trained, strict=False), key=lambda pair: pair[1]
         )
@@ -34,7 +34,7 @@ def first_row(data: SupervisedDataModule) -> list[str]:
 
 def row_lengths(data: SupervisedDataModule) -> list[str]:
     rows = data.train_batches.prompts
-    lengths = [max(len(ids) for ids, _ in data.encoder(row)) for row in spread_over(rows, MEASURED_ROWS)]
+    lengths = [max(len(each.ids) for each in data.encoder(row)) for row in spread_over(rows, MEASURED_ROWS)]
     return histogram(lengths, len(rows), len(data.val_batches.prompts))
 
 

@@ -16,6 +16,7 @@ from lit_rlhf.cli.arguments import parse_arguments
 from lit_rlhf.cli.terminal import plain_terminal
 from lit_rlhf.errors import UsageError, require_between, require_positive
 from lit_rlhf.history.config import CONFIG_FILE, parse_config
+from lit_rlhf.images import ImageFile
 from lit_rlhf.report.words import visible
 
 if TYPE_CHECKING:
@@ -29,6 +30,13 @@ def make_parser() -> argparse.ArgumentParser:
     option = parser.add_argument
     option("model", metavar="MODEL", help="a model's name or folder, or a run folder")
     option("--system_prompt", help="by default, the one that the run trained with")
+    option(
+        "--image",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="show it with the first line, or with each from a pipe",
+    )
     option("--plain", action="store_true", help="continue each line as text, even if the model has a chat template")
     option("--max_new_tokens", type=int, default=1024, help="the longest answer, as far as the model has room")
     option("--temperature", type=float, default=0.7, help="0 is greedy")
@@ -60,7 +68,7 @@ def run(arguments: list[str]) -> None:
             options.top_p,
             options.seed,
         )
-        (_talk if sys.stdin.isatty() else _answer_lines)(conversation)
+        (_talk if sys.stdin.isatty() else _answer_lines)(conversation, list(map(conversation.image, options.image)))
 
 
 def _data_options(run_folder: Path) -> dict[str, Any]:
@@ -69,27 +77,32 @@ def _data_options(run_folder: Path) -> dict[str, Any]:
     return data if isinstance(data, dict) else {}
 
 
-def _answer_lines(conversation: "Conversation") -> None:
+def _answer_lines(conversation: "Conversation", images: list[ImageFile]) -> None:
     """A blank line gets a blank one, so that the lines of both stay in step."""
     for line in sys.stdin:
         conversation.forget()
         text = line.rstrip("\r\n").removeprefix("\ufeff")
-        print(printable(conversation.answer(text)) if text.strip() else "", flush=True)
+        print(printable(conversation.answer(text, images=images)) if text.strip() else "", flush=True)
 
 
-def _talk(conversation: "Conversation") -> None:
+def _talk(conversation: "Conversation", images: list[ImageFile]) -> None:
     with suppress(ImportError):
         import_module("readline")  # which gives `input` its editing keys
-    print("/new starts again. Ctrl-C cuts an answer short, and Ctrl-D leaves.", file=sys.stderr)
+    print("/new starts again, and /image FILE adds an image to your next line.", file=sys.stderr)
+    print("Ctrl-C cuts an answer short, and Ctrl-D leaves.", file=sys.stderr)
     with suppress(EOFError, KeyboardInterrupt):
         while True:
-            if (line := input("> ")).strip() == "/new":
-                conversation.forget()
-            elif line.strip():
-                try:
+            command, _, argument = (line := input("> ")).strip().partition(" ")
+            try:
+                if command == "/new" and not argument:
+                    conversation.forget()
+                elif command == "/image":
+                    images.append(conversation.image(argument.strip().strip("'\"")))
+                elif command:
+                    shown, images = images, []
                     with suppress(KeyboardInterrupt):
-                        conversation.answer(line, lambda piece: print(visible(piece), end="", flush=True))
-                except UsageError as error:
-                    tell("error", error)
-                print("\n")
+                        conversation.answer(line, lambda piece: print(visible(piece), end="", flush=True), shown)
+                    print("\n")
+            except UsageError as error:
+                tell("error", error)
     print(file=sys.stderr)

@@ -142,6 +142,8 @@ def _inspect(cli: _CheckedRun, findings: _Findings) -> None:
     with findings.noting():
         cli.prepare()
         is_prepared = True
+        if module.policy_source.processor is not None:  # images rule more out
+            check_layout(module, data, trainer)
         if is_rl:
             findings.show("The first prompt", overview.first_prompt(data))
             findings.show("Prompts", overview.prompt_lengths(data))

@@ -107,6 +107,5 @@ class _Answers(Callback):
         size, scores = len(batch) // batch.group_count, batch.scores.tolist()
         for start in range(0, len(responses), size):
             prompt, rows = batch.prompts[start], slice(start, start + size)
-            self.rows.append(
-                Answered(prompt.origin, identity(prompt), prompt_text(prompt.content), responses[rows], scores[rows])
-            )
+            text, images = prompt_text(prompt.content), [image.path for image in prompt.images]
+            self.rows.append(Answered(prompt.origin, identity(prompt), text, responses[rows], scores[rows], images))

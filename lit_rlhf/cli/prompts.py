@@ -32,6 +32,7 @@ def make_parser() -> argparse.ArgumentParser:
         "prompt_column": "the column of text or messages; by default prompt, question, problem or messages",
         "ground_truth_column": "by default reward_model.ground_truth, ground_truth or answer",
         "file_encoding": "such as cp1251; by default it is detected",
+        "image_column": "by default images or image; false for none",
     }.items():
         parser.add_argument(f"--{option}", f"--data.{option}", metavar="NAME", help=purpose)
     parser.add_argument("--limit", type=int, metavar="N", help="read only the first N prompts")
@@ -42,7 +43,9 @@ def run(arguments: list[str]) -> None:
     options = parse_arguments(make_parser(), arguments)
     require_positive(limit=options.limit)
 
-    columns, notes = Columns(options.prompt_column, options.ground_truth_column, options.file_encoding), Notes()
+    images = False if options.image_column == "false" else options.image_column
+    columns = Columns(options.prompt_column, options.ground_truth_column, options.file_encoding, images=images)
+    notes = Notes()
     if isinstance(sys.stdout, TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # as JSON is, whatever the locale
     with plain_warnings():
@@ -61,6 +64,8 @@ def run(arguments: list[str]) -> None:
 
 def _line(record: Record) -> str:
     row: dict[str, Any] = {"prompt": record.content, "ground_truth": record.ground_truth}
+    if record.images:
+        row["images"] = [image.path for image in record.images]
     for name in sorted(record.columns):
         row.setdefault(name, record.columns[name])
     try:

@@ -15,6 +15,7 @@ from lit_rlhf.data.turns import TurnEncoder
 from lit_rlhf.errors import UsageError, require_between, require_choice, require_positive
 from lit_rlhf.host import ModelSource, SupervisedHost, TextFormat
 from lit_rlhf.models.loading import context_length, load_causal_config, load_tokenizer, stop_token_ids
+from lit_rlhf.models.processor import Processor
 from lit_rlhf.prompts.batches import PromptBatch, TrainingBatches, ValidationBatches
 from lit_rlhf.prompts.columns import Record
 from lit_rlhf.prompts.encoding import PromptEncoder
@@ -41,6 +42,8 @@ class SupervisedDataModule(LightningDataModule):
         shuffle: Take the training rows in a new order each epoch.
         prompt_column: The prompt's column, if it has none of the usual names.
         file_encoding: The encoding of the text files, such as cp1251. By default it is detected.
+        image_column: The column of images, or false for none. By default `images` or `image`.
+        processor_args: Arguments of a vision-language model's processor, such as `max_pixels` or `do_image_splitting`.
     """
 
     tasks: ClassVar[tuple[str, ...]]
@@ -61,6 +64,8 @@ class SupervisedDataModule(LightningDataModule):
         shuffle: bool = True,
         prompt_column: str | None = None,
         file_encoding: str | None = None,
+        image_column: bool | str | None = None,
+        processor_args: dict[str, Any] | None = None,
     ) -> None:
         super().__init__()
         require_positive(batch_size=batch_size)
@@ -71,6 +76,7 @@ class SupervisedDataModule(LightningDataModule):
         self.max_tokens, self.overlong_rows = max_tokens, overlong_rows
         self.chat_template, self.chat_template_args = chat_template, chat_template_args or {}
         self.layouts = Layouts("sft" not in self.tasks, {"prompt": prompt_column}, chat, system_prompt, file_encoding)
+        self.layouts, self.processor_args = replace(self.layouts, image_column=image_column), processor_args
         self._prepared_for: tuple[Any, str] | None = None
         self._before_batch: tuple[int, dict[str, int]] | None = None
 
@@ -86,13 +92,14 @@ class SupervisedDataModule(LightningDataModule):
             self.tokenizer.chat_template = _read_template(self.chat_template)
         limit = min(filter(None, (self.max_tokens, context_length(config))), default=None)
         options = {"template_args": self.chat_template_args, "vocabulary": config.get_text_config().vocab_size}
-        turns = TurnEncoder(
-            PromptEncoder(self.tokenizer, **options), stop_token_ids(host.policy_source, self.tokenizer)
-        )
+        processor = Processor(host.policy_source, self.processor_args)
+        prompts = PromptEncoder(self.tokenizer, processor=processor, **options)
+        turns = TurnEncoder(prompts, stop_token_ids(host.policy_source, self.tokenizer))
         self.encoder = RowEncoder(turns, host.task, limit)
 
         train, training = self._load(self.train_files if stage == "fit" else [], "training", TRAINING_SPLITS)
         val, validation = self._load(held_out, "validation", VALIDATION_SPLITS)
+        processor.serve(host, self.layouts.image_column)
         seed, self.longest = int(os.environ.get("PL_GLOBAL_SEED", 0)), max(training.longest, validation.longest)
         earlier = self.train_batches if self._prepared_for and self._prepared_for[0] is host else None
         self.train_batches: RowBatches = RowBatches(train, self.batch_size, seed, self.shuffle, training.digest)

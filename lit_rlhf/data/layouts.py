@@ -26,7 +26,7 @@ import json
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from lit_rlhf.data.messages import Part, as_messages, as_part, earlier_turns, is_transcript, split_transcript, text_of
@@ -34,6 +34,7 @@ from lit_rlhf.errors import UsageError
 from lit_rlhf.prompts.columns import Record
 from lit_rlhf.prompts.encoding import shared_start
 from lit_rlhf.prompts.files import read_rows, source_name
+from lit_rlhf.prompts.image_column import RowImages, count_marks
 from lit_rlhf.prompts.rows import plain_name
 from lit_rlhf.rollout import Messages
 
@@ -54,6 +55,7 @@ class Layouts:
     system_prompt: str | None = None
     encoding: str | None = None
     has_template: bool = False
+    image_column: str | bool | None = None
 
     def read(self, sources: Iterable[Any], splits: Sequence[str]) -> Iterator[Record]:
         expected = [name for kind in _USUAL_NAMES for name in self._names(kind)]
@@ -65,12 +67,25 @@ class Layouts:
                 raise UsageError(f"{source_name(source)} holds no rows.")
 
     def _record(self, row: dict[str, Any], origin: str) -> Record:
-        prompt, responses = self._pair(row, origin) if self.of_pairs else self._demonstration(row, origin)
+        in_row = RowImages(row, origin, self.image_column)
+        layouts = replace(self, chat=True) if in_row.in_column and self.has_template and self.chat is None else self
+        prompt, responses = layouts._pair(row, origin) if self.of_pairs else layouts._demonstration(row, origin)
+        (prompt, *responses), images = in_row.place(prompt, *responses) if in_row else ((prompt, *responses), ())
+        if images:
+            self._require_asked(responses, origin)
         if not isinstance(prompt, str):
             system = _system(row) or self.system_prompt
             if system and not any(message["role"] == "system" for message in prompt):
                 prompt = [{"role": "system", "content": system}, *prompt]
-        return Record(prompt, responses, _options(row, origin), origin)
+        return Record(prompt, responses, _options(row, origin), origin, images)
+
+    def _require_asked(self, responses: Sequence[Part], origin: str) -> None:
+        """A demonstration may show more images in later turns. A pair's are computed once, with its prompt."""
+        for response in responses:
+            if not (isinstance(response, str) or self.of_pairs):
+                response = [message for message in response if message["role"] == "assistant"]
+            if count_marks(response):
+                raise UsageError(f"{origin} has an image in a response. Only the prompt can hold one.")
 
     def _demonstration(self, row: dict[str, Any], origin: str) -> tuple[Part, Sequence[Part]]:
         is_named = self.named.get("prompt") or self.named.get("completion")

@@ -27,7 +27,7 @@ def as_part(value: Any, origin: str, column: str) -> Part:
     if not all(messages):
         raise UsageError(
             f"{origin}, column {column!r} must be text, or a list of messages that each have a role and a content "
-            "of text."
+            "of text or images."
         )
     return _merged(messages) if entries and "from" in entries[0] else messages
 

@@ -4,6 +4,7 @@ import math
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 from lit_rlhf.data.layouts import flaw
 from lit_rlhf.data.messages import Part
@@ -35,6 +36,8 @@ class Screening:
         for record in records:
             self._seen += 1
             self.digest = zlib.crc32(ascii((record.content, record.ground_truth)).encode(), self.digest)
+            for image in record.images:
+                self.digest = zlib.crc32(ascii(Path(image.path).name).encode(), self.digest)
             if problem := flaw(record) or self._problem(record):
                 self._note(f"{problem}, and are left out", record)
                 continue
@@ -54,15 +57,19 @@ class Screening:
         if self._kept >= MEASURED_EXACTLY and self._bound(record) <= self.limit:
             return None
         is_huge = self.overlong != "cut" and is_far_too_long(_text(record), tokenizer, self.limit)
-        sequences = [] if is_huge else self.encoder.uncut(Prompt(*record))
-        length = max((len(ids) for ids, _ in sequences), default=math.inf)
+        sequences = [] if is_huge else self.encoder.uncut(Prompt.of(record))
+        bound = self.encoder.turns.prompts.most_image_tokens
+        length = max((len(each.ids) + bound(each.images) for each in sequences), default=math.inf)
+        if sequences and record.images and length > self.limit:
+            sequences = list(map(self.encoder.turns.expand, sequences))
+            length = max(len(each.ids) for each in sequences)
         if length > self.limit and self.overlong == "refuse":
             raise UsageError(f"{record.origin} is over the limit of {self.limit} tokens. Raise data.max_tokens.")
         if length > self.limit and self.overlong == "drop":
             return too_long
-        if not any(is_trained[1 : self.encoder.max_tokens].any() for _, is_trained in sequences):
+        if not any(each.is_trained[1 : self.encoder.max_tokens].any() for each in sequences):
             return "have nothing to train on" + f" within {self.limit} tokens" * (length > self.limit)
-        cuts = [ids[: self.encoder.max_tokens].tolist() for ids, _ in sequences]
+        cuts = [each.ids[: self.encoder.max_tokens].tolist() for each in sequences]
         if self.encoder.task != "sft" and cuts[0] == cuts[1]:
             return "have equal sides" + f" within {self.limit} tokens" * (length > self.limit)
         if length > self.limit:
@@ -73,13 +80,13 @@ class Screening:
     def _bound(self, record: Record) -> float:
         parts: list[Part] = [record.content, *record.ground_truth]
         messages = [message for part in parts if not isinstance(part, str) for message in part]
-        if record.columns["template"] or any(len(message) > 2 for message in messages):
+        if record.images or record.columns["template"] or any(len(message) > 2 for message in messages):
             return math.inf  # tools and their calls, which a template spells out
         roles = tuple(message["role"] for message in messages)
         if roles not in self._frames:  # this also shows whether the template takes these roles
             prompt, *responses = ("a " if isinstance(p, str) else [m | {"content": "a"} for m in p] for p in parts)
             frame = self.encoder.uncut(Prompt(prompt, responses, record.columns, record.origin))
-            self._frames[roles] = max(len(ids) for ids, _ in frame) + SEAM * (len(roles) + 1)
+            self._frames[roles] = max(len(each.ids) for each in frame) + SEAM * (len(roles) + 1)
         return self._frames[roles] + len(_text(record).encode())
 
     def _note(self, problem: str, record: Record) -> None:

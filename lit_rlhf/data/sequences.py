@@ -10,6 +10,7 @@ import torch
 from lit_rlhf.batch import Batch, TokenIds
 from lit_rlhf.data.turns import Tokenised, TurnEncoder
 from lit_rlhf.errors import UsageError
+from lit_rlhf.images import MultimodalIds
 from lit_rlhf.models.loading import pad_token_id
 from lit_rlhf.parallel import ranks
 from lit_rlhf.parallel.stopwatch import Stopwatch
@@ -36,7 +37,9 @@ class RowEncoder:
     max_tokens: int | None = None
 
     def uncut(self, row: Prompt) -> list[Tokenised]:
-        """A demonstration's sequences, or a pair's two."""
+        """A demonstration's sequences, or a pair's two. An image is one token so far."""
+        if row.images and self.task == "reward":
+            raise UsageError(f"{row.origin} has an image, and a reward model reads only text. DPO takes such pairs.")
         if self.task == "sft":
             sequences = self.turns.sequences(row, *row.ground_truth)
         elif self.task == "dpo":
@@ -47,12 +50,16 @@ class RowEncoder:
             sequences = [
                 Tokenised(ids := self.turns.whole(row, side), np.ones(len(ids), bool)) for side in row.ground_truth
             ]
-        if (largest := max(ids.max() for ids, _ in sequences)) >= (vocabulary := self.turns.prompts.vocabulary):
+        if (largest := max(each.ids.max() for each in sequences)) >= (vocabulary := self.turns.prompts.vocabulary):
             raise UsageError(f"{row.origin} has the token id {largest}, but the model embeds only {vocabulary}.")
+        if (processor := self.turns.prompts.processor) is not None and not row.images:
+            processor.require_no_placeholder(np.concatenate([each.ids for each in sequences]), row.origin)
         return sequences
 
     def __call__(self, row: Prompt) -> list[Tokenised]:
-        cut = [Tokenised(ids[: self.max_tokens], marks[: self.max_tokens]) for ids, marks in self.uncut(row)]
+        whole, limit = map(self.turns.expand, self.uncut(row)), self.max_tokens
+        cut = [Tokenised(each.ids[:limit], each.is_trained[:limit], each.images) for each in whole]
+        cut = [each for each in cut if each.is_trained.any() or not each.images]  # or it may end within an image
         return list(map(self._scored_at_end, cut)) if self.task == "reward" else cut
 
     def collate(self, rows: Sequence[Prompt]) -> SupervisedBatch:
@@ -63,17 +70,17 @@ class RowEncoder:
             outlines = []
             for row in ranks.own_share(rows):
                 sequences = self(row)
-                for (ids, is_trained), start in zip(sequences, self._prompt_lengths(sequences), strict=True):
+                for (ids, is_trained, images, _), start in zip(sequences, self._prompt_lengths(sequences), strict=True):
                     responses.append(Tokenised(ids[start:], is_trained[start:]))
                     sizes = len(ids) - start, int(is_trained[start:].sum())
-                    outlines.append(
-                        _Outline(tuple(ids[:start].tolist()), *sizes, ranks.rank(), row.origin, row.columns["margin"])
-                    )
+                    prompt = MultimodalIds(ids[:start].tolist(), images) if images else tuple(ids[:start].tolist())
+                    outlines.append(_Outline(prompt, *sizes, ranks.rank(), row.origin, row.columns["margin"]))
             return outlines
 
         with watch("tokenising"):
             prompts, lengths, counts, holders, origins, margins = zip(*ranks.join(encode_share), strict=True)
-        ids, mask = (torch.from_numpy(np.concatenate(column)) for column in zip(*responses, strict=True))
+        ids = torch.from_numpy(np.concatenate([each.ids for each in responses]))
+        mask = torch.from_numpy(np.concatenate([each.is_trained for each in responses]))
         batch = Batch(prompts, lengths, holders, ids, mask, together=1 if self.task == "sft" else 2)
         return SupervisedBatch(batch, origins, torch.tensor(counts), torch.tensor(margins), watch.seconds)
 
@@ -85,8 +92,8 @@ class RowEncoder:
 
     def _prompt_lengths(self, sequences: list[Tokenised]) -> list[int]:
         """A prompt has no trained token, and nothing predicts a first one. What a pair shares is computed once."""
-        starts = [int(min(np.flatnonzero(is_trained), default=len(ids) - 1)) for ids, is_trained in sequences]
+        starts = [int(min(np.flatnonzero(each.is_trained), default=len(each.ids) - 1)) for each in sequences]
         if self.task != "sft":
-            chosen, rejected = (ids[: min(starts)] for ids, _ in sequences)
+            chosen, rejected = (each.ids[: min(starts)] for each in sequences)
             starts = [int(min(np.flatnonzero(chosen != rejected), default=min(starts)))] * 2
         return [max(start, 1) for start in starts]

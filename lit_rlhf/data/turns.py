@@ -10,7 +10,9 @@ import numpy as np
 
 from lit_rlhf.data.messages import Part
 from lit_rlhf.errors import UsageError
+from lit_rlhf.images import ImageFile
 from lit_rlhf.prompts.encoding import PromptEncoder, RefusedChatError, shared_start
+from lit_rlhf.prompts.image_column import count_marks
 from lit_rlhf.rollout import Messages, Prompt
 
 _SAID = "\ue000"  # a private character, which stands in for an answer
@@ -20,6 +22,9 @@ _REASONING = re.compile(r"\s*(?:<think>)?\s*(\S.*?)\s*</think>", re.DOTALL)
 class Tokenised(NamedTuple):
     ids: np.ndarray
     is_trained: np.ndarray  # for each of them
+    # Where it has images: those, which all lie before the first trained token, and the text for their processor.
+    images: tuple[ImageFile, ...] = ()
+    text: str = ""
 
 
 class _Ending(NamedTuple):
@@ -45,19 +50,32 @@ class TurnEncoder:
     def sequences(self, row: Prompt, response: Part) -> list[Tokenised]:
         """Usually one. Where the template rewrites earlier turns, those get their own, as they were when written.
 
-        The one with the last turn comes first.
+        So do those before a later image. The one with the last turn comes first. An image is one token so far.
         """
         if isinstance(row.content, str):
             assert isinstance(response, str)
+            if row.images:
+                prompt = self.prompts.plain_text(row.content, row.images)
+                text = prompt + response + self.prompts.tokenizer.eos_token
+                return [self._tokenised(text, [(len(prompt), len(text))], row.images)]
             return [self._plain(row.content, response)]
         assert not isinstance(response, str)
-        messages, texts = [*row.content, *response], dict[str, list[tuple[int, int]]]()
+        messages, texts = [*row.content, *response], dict[tuple[str, int], list[tuple[int, int]]]()
         for at in reversed(range(len(row.content), len(messages))):
             if messages[at]["role"] == "assistant" and messages[at].get("weight") != 0:
                 start, text = self._through_turn(row, messages[: at + 1])
-                host = next((later for later in texts if later.startswith(text)), text)
-                texts.setdefault(host, []).append((start, len(text)))
-        return [self._tokenised(text, spans) for text, spans in texts.items()]
+                seen = count_marks(messages[:at]) if row.images else 0
+                hosts = (later for later in texts if later[0].startswith(text) and later[1] == seen)
+                texts.setdefault(next(hosts, (text, seen)), []).append((start, len(text)))
+        return [self._tokenised(text, spans, row.images[:seen]) for (text, seen), spans in texts.items()]
+
+    def expand(self, sequence: Tokenised) -> Tokenised:
+        """With each image as many tokens as the model's processor makes it."""
+        if not sequence.images:
+            return sequence
+        ids = np.array(self.prompts.require_processor().encode(sequence.text, sequence.images), dtype=np.int64)
+        is_trained = np.concatenate([np.zeros(len(ids), bool), sequence.is_trained])[-len(ids) :]
+        return Tokenised(ids, is_trained, sequence.images)
 
     def whole(self, row: Prompt, response: Part) -> np.ndarray:
         """As `ClassifierReward` gives it to a reward model."""
@@ -76,7 +94,7 @@ class TurnEncoder:
 
     def _plain(self, prompt: str, response: str) -> Tokenised:
         text, opening = prompt + response, self.prompts.opening
-        ids, is_trained = self._tokenised(text, [(len(prompt), len(text))])
+        ids, is_trained, *_ = self._tokenised(text, [(len(prompt), len(text))])
         head = opening * (ids[: len(opening)].tolist() != opening)
         tail = [eos := self.prompts.tokenizer.eos_token_id] * (not response or ids[-1:].tolist() != [eos])
         marks = np.concatenate([np.zeros(len(head), bool), is_trained, np.ones(len(tail), bool)])
@@ -125,12 +143,15 @@ class TurnEncoder:
 
     def _render(self, row: Prompt, messages: Messages, is_open: bool) -> str:
         arguments = {**self.prompts.template_args, **row.columns.get("template", {})}
-        return replace(self.prompts, template_args=arguments).render(messages, row.origin, is_open)
+        prompts = (
+            self.prompts if arguments == self.prompts.template_args else replace(self.prompts, template_args=arguments)
+        )
+        return prompts.render(messages, row.origin, is_open, images=row.images)
 
-    def _tokenised(self, text: str, spans: list[tuple[int, int]]) -> Tokenised:
+    def _tokenised(self, text: str, spans: list[tuple[int, int]], images: tuple[ImageFile, ...] = ()) -> Tokenised:
         encoded = self.prompts.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         ends = np.array([end for _, end in encoded["offset_mapping"]], dtype=np.int64)
         is_trained = np.zeros(len(ends), dtype=bool)
         for start, end in spans:
             is_trained |= (start < ends) & (ends <= end)
-        return Tokenised(np.array(encoded["input_ids"], dtype=np.int64), is_trained)
+        return Tokenised(np.array(encoded["input_ids"], dtype=np.int64), is_trained, images, text * bool(images))

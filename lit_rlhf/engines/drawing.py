@@ -32,6 +32,8 @@ class Draws:
         """Draw and record the next token of the requests in `rows`. [rows, vocabulary] -> [rows]"""
         logprobs = (logits.float() / (self.sampling.temperature or 1.0)).log_softmax(-1)
         if self.sampling.temperature == 0:
+            for token in self.sampling.truncation.banned:
+                logprobs[:, token] = -torch.inf
             tokens, kept_mass = logprobs.argmax(-1, keepdim=True), logprobs.new_ones(1, 1)
         else:
             probs = self.sampling.truncation(logprobs.exp())

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Iterator, Sequence
 from itertools import groupby
+from typing import Any
 
 import torch
 from lightning.pytorch.utilities.seed import isolate_rng
@@ -24,10 +25,13 @@ from lit_rlhf.engines.drawing import Draws
 from lit_rlhf.engines.kv_cache import KVCache
 from lit_rlhf.errors import require_choice, require_positive, warn
 from lit_rlhf.host import ModelSource, Weights
+from lit_rlhf.images import images_of
 from lit_rlhf.models.attention import use_own_attention
-from lit_rlhf.models.loading import fuse_activations, load_config, load_tokenizer
+from lit_rlhf.models.layout import Span
+from lit_rlhf.models.loading import backbone_of, fuse_activations, load_config, load_tokenizer, model_class
 from lit_rlhf.models.norms import shorten_norms
 from lit_rlhf.models.onednn import laid_out_for_decoding
+from lit_rlhf.models.vision import PLAIN, Vision
 from lit_rlhf.parallel.grid import active_grid
 from lit_rlhf.parallel.transfer import indices
 from lit_rlhf.rollout import TokenIds
@@ -64,9 +68,11 @@ class TorchEngine(Engine):
         self.dtype = self.dtype_beside(active_grid().dtype)
         # The weights are never touched, and so take no memory, before `load_weights` replaces them.
         with no_init_weights(), isolate_rng():
-            self.model = AutoModelForCausalLM.from_config(
-                load_config(source), dtype=self.dtype, trust_remote_code=source.trust_remote_code
-            )
+            kind = model_class(AutoModelForCausalLM, source, config := load_config(source))
+            self.model = kind.from_config(config, dtype=self.dtype, trust_remote_code=source.trust_remote_code)
+        # Among ranks, who encodes an image first is a matter of chance, and rounding must not depend on that.
+        user = "engine" if active_grid().is_sharded else ""
+        self._vision = source.processor and Vision(backbone_of(self.model), source, user)
         self.model.tie_weights()
         self._adapter_hooks: list[RemovableHandle] = []
         use_own_attention(self.model)
@@ -85,6 +91,7 @@ class TorchEngine(Engine):
         self._last_logits_only = {"logits_to_keep": 1} if "logits_to_keep" in arguments else {}
         if not self._batches_prompts:
             warn(f"{self.model.config.model_type} has no standard KV cache; sampling one prompt at a time.")
+        self._batches_prompts &= not (self._vision and self._vision.path == PLAIN)
 
     def load_weights(self, weights: Weights) -> None:
         if self.policy_adapter and self.dtype != torch.float32:  # in which a merge is faster, and loses nothing
@@ -109,7 +116,7 @@ class TorchEngine(Engine):
             return []
         decode = self._decode if self._batches_prompts else self._decode_by_prompt
         # Equal prompts come together, and neighbours need little padding.
-        order = sorted(range(len(requests)), key=lambda at: (len(requests[at].prompt), requests[at].prompt))
+        order = sorted(range(len(requests)), key=lambda at: _sorting_key(requests[at].prompt))
         completions: dict[int, Completion] = {}
         size = self.batch_size(on_cpu=self.device.type == "cpu")
         with laid_out_for_decoding(self.model, min(len(requests), size)):
@@ -120,11 +127,12 @@ class TorchEngine(Engine):
 
     def close(self) -> None:
         vars(self).pop("model", None)
+        self._vision = None
 
     def _decode(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
         """A token at a time, dropping rows as they finish."""
         prompts = [request.prompt for request in requests]
-        (logits, cache), (_, mask) = self._prefill(prompts, sampling.max_new_tokens), self._padded(prompts)
+        (logits, cache, last), (_, mask) = self._prefill(prompts, sampling.max_new_tokens), self._padded(prompts)
         draws = Draws(requests, sampling, self.device, self.tokenizer.decode)
         active = torch.arange(len(requests), device=self.device)
         while True:
@@ -134,44 +142,49 @@ class TorchEngine(Engine):
                 return draws.completions()
             if len(keep) < len(active):
                 cache.reorder_cache(keep)
-                active, tokens, mask = active[keep], tokens[keep], mask[keep]
-            mask = nn.functional.pad(mask, (0, 1), value=1)
-            logits, cache = self._next_logits(tokens[:, None], mask, cache)
+                active, tokens, mask, last = active[keep], tokens[keep], mask[keep], last[keep]
+            mask, last = nn.functional.pad(mask, (0, 1), value=1), last + 1
+            inputs = {"input_ids": tokens[:, None], "attention_mask": mask, "position_ids": last[:, None]}
+            logits, cache = self._next_logits(inputs, cache)
 
-    def _prefill(self, prompts: Sequence[TokenIds], new_tokens: int) -> tuple[Tensor, Cache]:
-        """Compute each distinct one once. They come in order of length."""
+    def _prefill(self, prompts: Sequence[TokenIds], new_tokens: int) -> tuple[Tensor, Cache, Tensor]:
+        """Compute each distinct one once. They come in order of length. Also gives each one's last position."""
         if not self._writes_in_place:
-            logits, cache, rows = self._read(prompts, None)
+            logits, cache, last, rows = self._read(prompts, None)
             cache.reorder_cache(rows)
-            return logits[rows], cache
-        cache, parts = KVCache(len(prompts), len(prompts[-1]), new_tokens), []
+            return logits[rows], cache, last[rows]
+        cache, parts, lasts = KVCache(len(prompts), len(prompts[-1]), new_tokens), [], []
         for some in _within(prompts, PREFILL_TOKENS_ON_CPU if self.device.type == "cpu" else PREFILL_TOKENS):
-            logits, read, rows = self._read(some, DynamicCache())
+            logits, read, last, rows = self._read(some, DynamicCache())
             cache.add(read, rows)
             parts.append(logits[rows])
-        return torch.cat(parts), cache
+            lasts.append(last[rows])
+        return torch.cat(parts), cache, torch.cat(lasts)
 
-    def _read(self, prompts: Sequence[TokenIds], cache: Cache | None) -> tuple[Tensor, Cache, Tensor]:
-        """The distinct prompts' last logits and cache, and the row there of each of `prompts`."""
+    def _read(self, prompts: Sequence[TokenIds], cache: Cache | None) -> tuple[Tensor, Cache, Tensor, Tensor]:
+        """The distinct prompts' last logits, cache and last positions, and the row there of each of `prompts`."""
         row_of = {prompt: row for row, prompt in enumerate(dict.fromkeys(prompts))}
-        logits, cache = self._next_logits(*self._padded(list(row_of)), cache)
-        return logits, cache, self._tensor([row_of[prompt] for prompt in prompts])
+        inputs = self._inputs(list(row_of))
+        last = inputs["position_ids"].reshape(-1, *inputs["input_ids"].shape).amax(dim=(0, 2))  # M-RoPE has three
+        return *self._next_logits(inputs, cache), last, self._tensor([row_of[prompt] for prompt in prompts])
+
+    def _inputs(self, prompts: Sequence[TokenIds]) -> dict[str, Any]:
+        ids, mask = self._padded(prompts)
+        inputs = {"input_ids": ids, "attention_mask": mask, "position_ids": (mask.cumsum(-1) - 1).clamp(min=0)}
+        if self._vision is None:
+            return inputs
+        ends = range(ids.shape[1], ids.numel() + 1, ids.shape[1])
+        spans = [Span(prompt, end - len(prompt), end) for prompt, end in zip(prompts, ends, strict=True)]
+        return inputs | self._vision.inputs(inputs, spans, self.dtype)
 
     def _padded(self, prompts: Sequence[TokenIds]) -> tuple[Tensor, Tensor]:
         """Ids and their mask."""
         width = max(map(len, prompts))
-        ids = self._tensor([(0,) * (width - len(prompt)) + prompt for prompt in prompts])
+        ids = self._tensor([(0,) * (width - len(prompt)) + tuple(prompt) for prompt in prompts])
         return ids, self._tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
 
-    def _next_logits(self, ids: Tensor, mask: Tensor, cache: Cache | None) -> tuple[Tensor, Cache]:
-        output = self.model(
-            input_ids=ids,
-            attention_mask=mask,
-            position_ids=(mask.cumsum(-1) - 1).clamp(min=0)[:, -ids.shape[1] :],
-            use_cache=True,
-            **{self._cache_name: cache},
-            **self._last_logits_only,
-        )
+    def _next_logits(self, inputs: dict[str, Any], cache: Cache | None) -> tuple[Tensor, Cache]:
+        output = self.model(**inputs, use_cache=True, **{self._cache_name: cache}, **self._last_logits_only)
         return output.logits[:, -1], getattr(output, self._cache_name)
 
     def _decode_by_prompt(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
@@ -186,10 +199,11 @@ class TorchEngine(Engine):
         def force_draw(_: Tensor, logits: Tensor) -> Tensor:
             return torch.full_like(logits, -torch.inf).scatter_(-1, draws.draw(logits, rows)[:, None], 0.0)
 
-        ids = self._tensor([request.prompt for request in requests])
+        inputs = self._inputs([request.prompt for request in requests])
+        if inputs["position_ids"].dim() == 2:  # a model without a standard cache may take none
+            del inputs["position_ids"]
         self.model.generate(
-            ids,
-            attention_mask=torch.ones_like(ids),
+            **inputs,
             logits_processor=LogitsProcessorList([force_draw]),
             max_new_tokens=sampling.max_new_tokens,
             eos_token_id=sorted(sampling.stop_ids) or None,
@@ -200,6 +214,10 @@ class TorchEngine(Engine):
 
     def _tensor(self, values: Sequence[object]) -> Tensor:
         return indices(values, self.device)
+
+
+def _sorting_key(prompt: TokenIds) -> tuple[Any, ...]:
+    return len(prompt), tuple(prompt), images_of(prompt)
 
 
 def _within(prompts: Sequence[TokenIds], tokens: int) -> Iterator[list[TokenIds]]:

@@ -17,11 +17,11 @@ from lit_rlhf.engines.adapters import AdapterSync
 from lit_rlhf.engines.base import Completion, Request, Sampling
 from lit_rlhf.engines.feeds import Feed, StreamingEngine
 from lit_rlhf.engines.vllm_feeds import StepFeed
+from lit_rlhf.engines.vllm_images import image_arguments, read_result, vllm_prompts
 from lit_rlhf.engines.vllm_lora import LoadedAdapter, lora_arguments, lora_obstacle, running_obstacle
 from lit_rlhf.engines.vllm_options import (
     automatic_share,
     forget_import_errors,
-    read_output,
     require_vllm,
     sampling_params,
 )
@@ -93,6 +93,7 @@ class VLLMEngine(StreamingEngine):
         on_gpu = device.type != "cpu"
         self._device, self._sleeps = device, self.sleep and on_gpu
         self.dtype = _usual_dtype(device) if self.dtype_name == "auto" else getattr(torch, self.dtype_name)
+        self._has_images = source.processor is not None
         _set_environment()
         obstacle = lora_obstacle(self.policy_adapter, source, device, self.dtype) if self.policy_adapter else None
         if self.llm is None:
@@ -116,6 +117,8 @@ class VLLMEngine(StreamingEngine):
             ranks.gather(self._wake_weights)
         self._drop_adapter()
         self._sync.send(weights, self._reload, self._add_adapter)
+        if self._has_images:  # a reload empties the worker's cache of images, and the scheduler must learn of that
+            self.llm.llm_engine.reset_encoder_cache()
         if False in ranks.gather(self.llm.reset_prefix_cache):
             raise EngineError("vLLM did not clear its prefix cache, which holds the old weights' keys and values.")
 
@@ -126,10 +129,10 @@ class VLLMEngine(StreamingEngine):
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
         self.wake()
-        prompts = [{"prompt_token_ids": list(request.prompt)} for request in requests]
+        prompts = vllm_prompts(requests)
         options = [sampling_params(request, sampling) for request in requests]
         results = self.llm.generate(prompts, options, use_tqdm=False, lora_request=self._lora()) if prompts else []
-        return [read_output(result, sampling) for result in results]
+        return [read_result(result, request, sampling) for request, result in zip(requests, results, strict=True)]
 
     def feed(self) -> Feed:
         return StepFeed(self.llm.llm_engine, self._lora)
@@ -224,7 +227,7 @@ class VLLMEngine(StreamingEngine):
             "load_format": "dummy",  # the trainer's weights follow at once
             "max_model_len": longest,
             "generation_config": "vllm",
-            "language_model_only": True,  # or a multimodal model needs its processor's files, and room for images
+            **image_arguments(source),
             "gpu_memory_utilization": self._share,
         }
         if device.index and not self._shares_group:

@@ -13,8 +13,10 @@ from typing import Any
 from lit_rlhf.engines.base import Completion, Request, Sampling
 from lit_rlhf.engines.feeds import ABORTED, Feed, Ticket
 from lit_rlhf.engines.server_client import ServerClient
-from lit_rlhf.engines.vllm_options import read_output, sampling_params
+from lit_rlhf.engines.vllm_images import read_result, vllm_prompts
+from lit_rlhf.engines.vllm_options import sampling_params
 from lit_rlhf.errors import EngineError
+from lit_rlhf.images import images_of
 from lit_rlhf.parallel import ranks
 
 STEPS = 8  # of decoding, between two looks for new requests
@@ -33,16 +35,16 @@ class StepFeed(Feed):
         self._numbers = count()
 
     def advance(self, tickets: Sequence[Ticket]) -> None:
-        for ticket in tickets:
+        for ticket, given in zip(tickets, vllm_prompts([ticket.request for ticket in tickets]), strict=True):
             name = f"turn-{next(self._numbers)}"
             self._open[name] = ticket
-            (prompt,) = self.engine.renderer.render_cmpl([{"prompt_token_ids": list(ticket.request.prompt)}])
+            (prompt,) = self.engine.renderer.render_cmpl([given])
             options = sampling_params(ticket.request, ticket.sampling)
             self.engine.add_request(name, prompt, options, lora_request=self.lora_request())
         for _ in range(STEPS):
             for result in self.engine.step() if self._open else ():
                 ticket = self._open.pop(result.request_id)
-                ticket.completion.set_result(read_output(result, ticket.sampling))
+                ticket.completion.set_result(read_result(result, ticket.request, ticket.sampling))
         self.has_work = bool(self._open)
 
     def abort(self) -> None:
@@ -71,7 +73,7 @@ class ServerFeed(Feed):
         self.servers, self.complete, self.watch, self.every = servers, complete, watch, every
         # Unlike an executor's, this pool's threads let the process end while a stalled server holds them.
         self._pool, self._changed = ThreadPool(concurrency), Condition()
-        self._open: dict[str, ServerClient] = {}
+        self._open: dict[str, ServerClient] = {}  # by the id that vLLM gives the request
         self._is_aborting = self._has_sampled = False
         self._watched_at = time.monotonic()
         self._error: Exception | None = None
@@ -81,7 +83,7 @@ class ServerFeed(Feed):
             # A group stays on one server, whose prefix cache holds its prompt and earlier turns.
             name, server = uuid.uuid4().hex, self.servers[(ticket.group + ranks.rank()) % len(self.servers)]
             with self._changed:
-                self._open[name], self._has_sampled = server, True
+                self._open[_served_id(name, ticket)], self._has_sampled = server, True
             self._pool.apply_async(self._serve, [name, server, ticket])
         self._check()
 
@@ -111,14 +113,14 @@ class ServerFeed(Feed):
         except Exception as error:
             self._error = self._error or error
         with self._changed:
-            del self._open[name]
+            del self._open[_served_id(name, ticket)]
             self._changed.notify_all()
 
     def _ask_to_abort(self, **limits: Any) -> None:
         with self._changed:
             requests = list(self._open.items())
         for server in self.servers:
-            if ids := [f"cmpl-{name}-0" for name, its in requests if its is server]:  # as vLLM knows a completion
+            if ids := [served_id for served_id, its in requests if its is server]:
                 replace(server, **limits).post("/abort_requests", {"request_ids": ids})
 
     def _check(self) -> None:
@@ -127,3 +129,7 @@ class ServerFeed(Feed):
         if self._open and time.monotonic() > self._watched_at + self.every:
             self.watch()
             self._watched_at = time.monotonic()
+
+
+def _served_id(name: str, ticket: Ticket) -> str:
+    return f"generate-tokens-{name}" if images_of(ticket.request.prompt) else f"cmpl-{name}-0"

@@ -87,7 +87,7 @@ def sampling_options(request: Request, sampling: Sampling) -> dict[str, Any]:
         "skip_special_tokens": False,
         # vLLM's own return_sampling_mask needs a GPU, and refuses greedy requests and top-p without top-k.
         "logprobs": list_width(sampling),
-    }
+    } | ({"logit_bias": dict.fromkeys(sampling.truncation.banned, -100.0)} if sampling.truncation.banned else {})
 
 
 def list_width(sampling: Sampling) -> int:

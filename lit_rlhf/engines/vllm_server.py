@@ -4,7 +4,7 @@ import threading
 import uuid
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 
 import torch
@@ -16,6 +16,7 @@ from lit_rlhf.engines.server_client import SERVE_COMMAND, ServerClient
 from lit_rlhf.engines.server_lora import ServedAdapter, server_obstacle
 from lit_rlhf.engines.threads import concurrently
 from lit_rlhf.engines.vllm_feeds import ServerFeed
+from lit_rlhf.engines.vllm_images import IMAGE_ROUTE, image_request, read_image_reply, require_image_server
 from lit_rlhf.engines.vllm_options import (
     list_width,
     read_experts,
@@ -27,6 +28,7 @@ from lit_rlhf.engines.vllm_options import (
 from lit_rlhf.engines.weight_transfer import FolderTransfer, NCCLTransfer
 from lit_rlhf.errors import EngineError, UsageError, require_between, require_choice, require_positive, warn
 from lit_rlhf.host import Adapter, ModelSource, Weights
+from lit_rlhf.images import data_url, images_of
 from lit_rlhf.models.adapter_source import base_of
 from lit_rlhf.models.loading import load_config
 from lit_rlhf.parallel import ranks
@@ -97,6 +99,8 @@ class VLLMServerEngine(StreamingEngine):
             if self.uses_nccl
             else FolderTransfer(self.servers, self.dtype, self.weights_dir)
         )
+        self._has_images = source.processor is not None
+        self._url_of = lru_cache(self.concurrency)(lambda image: data_url(image.decode(), compress_level=1))
         self._served = ServedAdapter(self.servers, self.dtype, self.weights_dir)
         obstacle = (
             ranks.on_rank_zero(partial(self._lora_obstacle, self.policy_adapter)) if self.policy_adapter else None
@@ -105,6 +109,8 @@ class VLLMServerEngine(StreamingEngine):
 
     def load_weights(self, weights: Weights) -> None:
         self._sync.send(weights, self.transfer.send, self._served.send)
+        if self._has_images:  # a reload empties the worker's cache of images, and the scheduler must learn of that
+            ranks.on_rank_zero(lambda: [server.post("/reset_encoder_cache") for server in self.servers])
         self._version = ranks.on_rank_zero(self._stamp)
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
@@ -127,10 +133,15 @@ class VLLMServerEngine(StreamingEngine):
     def _complete(self, server: ServerClient, request: Request, sampling: Sampling, name: str = "") -> Completion:
         """A request with a name may be aborted."""
         body = {"prompt": list(request.prompt), "return_token_ids": True, **sampling_options(request, sampling)}
-        body |= {key: value for key, value in {"model": self._served.name, "request_id": name}.items() if value}
-        width = list_width(sampling)
-        reply = server.post_and_wait("/v1/completions", body | ({"return_tokens_as_token_ids": True} if width else {}))
+        names = {key: value for key, value in {"model": self._served.name, "request_id": name}.items() if value}
+        if has_images := bool(images_of(request.prompt)):
+            reply = server.post_and_wait(IMAGE_ROUTE, image_request(request, sampling, self._url_of) | names)
+        else:
+            body |= {"return_tokens_as_token_ids": True} if (width := list_width(sampling)) else {}
+            reply = server.post_and_wait("/v1/completions", body | names)
         try:
+            if has_images:
+                return read_image_reply(reply, request, sampling, may_abort=bool(name))
             choice = reply["choices"][0]
             ids, logprobs = choice["token_ids"], choice["logprobs"]["token_logprobs"]
             steps = choice["logprobs"]["top_logprobs"] if width else []
@@ -183,6 +194,8 @@ class VLLMServerEngine(StreamingEngine):
             raise UsageError(
                 f"{server.url} takes {room} tokens, and this run needs {longest}. Raise its --max-model-len."
             )
+        if source.processor is not None:
+            require_image_server(server.url, model, source)
         self.most_tokens = min(room, self.most_tokens or room)
         if served.name != base_of(source).name:
             _compare_models(server, served, source)

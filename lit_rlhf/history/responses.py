@@ -17,7 +17,7 @@ SHOWN = 4  # of each kind
 SEARCHED_BYTES = 25_000_000  # a second or two of reading; a large run's rollouts take many gigabytes
 SIZED_FILES = 200
 WEIGHTS_KEY = "reward/weights"
-_FIELDS = ("step", "prompt", "response", "truncated", "score", "transcript", WEIGHTS_KEY)
+_FIELDS = ("step", "prompt", "response", "truncated", "score", "transcript", "images", WEIGHTS_KEY)
 
 Row = dict[str, Any]
 
@@ -39,6 +39,7 @@ class Response:
     parts: list[Part]  # none where the score is simply its one part
     turns: list[Turn]
     copies: int  # how many of the searched responses have this text
+    images: tuple[str, ...] = ()  # the paths of the prompt's
 
 
 @dataclass(frozen=True)
@@ -121,10 +122,10 @@ def _distinct_top(rows: Iterable[Row], rank: Callable[[Row], tuple[float, int]])
 
 def _paired(first: list[Row], last: list[Row]) -> tuple[list[Row], list[Row]]:
     """One response to each of a few prompts, those that both iterations had before the others."""
-    before, after = ({prompt_text(row.get("prompt")): row for row in rows} for rows in (first, last))
+    before, after = ({(prompt_text(row.get("prompt")), _images(row)): row for row in rows} for rows in (first, last))
     common = [prompt for prompt in before if prompt in after]
 
-    def leading(rows: dict[str, Row]) -> list[Row]:
+    def leading(rows: dict[Any, Row]) -> list[Row]:
         return [rows[prompt] for prompt in dict.fromkeys([*common, *rows])][:SHOWN]
 
     return leading(before), leading(after)
@@ -134,7 +135,12 @@ def _response(row: Row, copies: int) -> Response:
     score = row["score"] if is_number(row.get("score")) else None
     prompt, truncated = prompt_text(row.get("prompt", "")), bool(row.get("truncated"))
     turns = read_transcript(row.get("transcript"))
-    return Response(row["step"], prompt, str(row["response"]), score, truncated, _parts(row, score), turns, copies)
+    parts = _parts(row, score)
+    return Response(row["step"], prompt, str(row["response"]), score, truncated, parts, turns, copies, _images(row))
+
+
+def _images(row: Row) -> tuple[str, ...]:
+    return tuple(map(str, paths)) if isinstance(paths := row.get("images"), list) else ()
 
 
 def _parts(row: Row, score: float | None) -> list[Part]:

@@ -10,7 +10,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from lit_rlhf.models.experts import experts_for_a_token
 from lit_rlhf.models.layout import Sequences
-from lit_rlhf.models.loading import backbone_of, layer_configs
+from lit_rlhf.models.loading import backbone_of, layer_configs, takes_images
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,8 @@ class Flops:
     @classmethod
     def of(cls, model: PreTrainedModel) -> Self:
         config, head = model.config.get_text_config(), model.get_output_embeddings()
-        parts = [part for part in backbone_of(model).modules() if not isinstance(part, nn.Embedding)]
+        text = backbone_of(model).get_decoder() if takes_images(model.config) else backbone_of(model)
+        parts = [part for part in text.modules() if not isinstance(part, nn.Embedding)]
         matrices = [weight for part in parts for weight in part.parameters(recurse=False) if weight.dim() > 1]
         visited = experts_for_a_token(config)  # experts are stacked in one tensor
         numbers = sum(w[0].numel() * visited if w.dim() == 3 and visited else w.numel() for w in matrices)

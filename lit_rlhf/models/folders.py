@@ -26,7 +26,6 @@ PROCESSOR_FILES = (
     "preprocessor_config.json",
     "processor_config.json",
     "video_preprocessor_config.json",
-    "chat_template.json",
 )
 
 Files = dict[str, bytes]
@@ -49,10 +48,12 @@ def describe(model: PreTrainedModel, source: ModelSource, text_format: TextForma
         if model.is_remote_code():
             custom_object_save(model, folder, config=config)
         config.save_pretrained(folder)
-        tokenizer.save_pretrained(folder)
         for each in PROCESSOR_FILES if "vision_config" in vars(whole) or "audio_config" in vars(whole) else ():
             if file := optional_file(holder_of(source, each), each):
                 (folder / each).write_bytes(file.read_bytes())
+        if source.processor is not None and source.processor.args:
+            source.processor.save(folder)
+        tokenizer.save_pretrained(folder)  # with the chat template, which a processor reads from there too
         # Not `save_pretrained`, which refuses settings that load, such as a temperature without do_sample.
         if isinstance(generation := getattr(model, "generation_config", None), GenerationConfig):
             _stopping_at(text_format.end_of_turn if text_format else None, generation).to_json_file(

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -57,11 +57,20 @@ class Sequences:
         return spread.view(len(self.responses), self.width).clone()  # FSDP2 warns of an output that is a view
 
 
+class Span(NamedTuple):
+    """Where a prompt and the responses that see it lie, in flattened positions."""
+
+    prompt: TokenIds
+    start: int
+    stop: int
+
+
 @dataclass(frozen=True)
 class Layout:
     inputs: dict[str, Any]  # the model's keyword arguments
     read_at: Tensor  # [N] the flattened position whose output predicts each response token
     own: Tensor | None = None  # which of the N tokens `read_at` covers, where ranks share them out
+    spans: tuple[Span, ...] = ()
 
     def select(self, by_token: Tensor) -> Tensor:
         return by_token if self.own is None else by_token[self.own]
@@ -86,12 +95,13 @@ def packed(
     """
     pieces: list[TokenIds | Tensor] = []
     trees: list[list[int]] = []
+    spans, used = [], 0
     pairs = zip(sequences.prompts, sequences.responses, strict=True)
     for prompt, group in groupby(pairs, key=lambda pair: pair[0]):
         tree = [prompt, *(response[:-1] for _, response in group)]  # the last token predicts nothing
         pieces += tree
         trees.append([len(piece) for piece in tree])
-    used = sum(map(sum, trees))
+        spans.append(Span(prompt, used, used := used + sum(trees[-1])))
     length = -(-max(used, 1) // parts)
     pieces.append((0,) * (length * parts - used))  # evens the parts out, and gives an empty row a token
     trees.append([len(pieces[-1])])
@@ -122,7 +132,7 @@ def packed(
         inputs["attention_mask"] = torch.zeros(1, 1, 1, 1, dtype=dtype, device=device)
         inputs["segments"] = segments(trees)
     own = np.flatnonzero(read_at // length == part) if parts > 1 else None
-    return _layout(inputs, read_at - run.start, own)
+    return _layout(inputs, read_at - run.start, own, spans)
 
 
 def padded(sequences: Sequences, device: torch.device, part: int = 0, parts: int = 1) -> Layout:
@@ -135,8 +145,9 @@ def padded(sequences: Sequences, device: torch.device, part: int = 0, parts: int
     firsts = [row * ids.shape[1] + len(prompt) - 1 for row, prompt in enumerate(sequences.prompts)]
     read_at = ranges(np.array(firsts, dtype=np.int64), sequences.lengths)
     own = np.arange(part, len(read_at), parts) if parts > 1 else None
+    spans = [Span(prompt, row * ids.shape[1], (row + 1) * ids.shape[1]) for row, prompt in enumerate(sequences.prompts)]
     # Told of the padding, transformers would build a mask of L × L where the kernel's own causal one does.
-    return _layout({"input_ids": ids, "attention_mask": torch.ones_like(ids)}, read_at, own)
+    return _layout({"input_ids": ids, "attention_mask": torch.ones_like(ids)}, read_at, own, spans)
 
 
 def _joined(pieces: Iterable[TokenIds | Tensor]) -> Tensor:
@@ -144,8 +155,8 @@ def _joined(pieces: Iterable[TokenIds | Tensor]) -> Tensor:
     return torch.cat([torch.as_tensor(piece, dtype=torch.long, device="cpu") for piece in ((), *pieces)])
 
 
-def _layout(inputs: dict[str, Any], read_at: np.ndarray, own: np.ndarray | None) -> Layout:
+def _layout(inputs: dict[str, Any], read_at: np.ndarray, own: np.ndarray | None, spans: list[Span]) -> Layout:
     device = inputs["input_ids"].device
     if own is None:
-        return Layout(inputs, indices(read_at, device))
-    return Layout(inputs, indices(read_at[own], device), indices(own, device))
+        return Layout(inputs, indices(read_at, device), spans=tuple(spans))
+    return Layout(inputs, indices(read_at[own], device), indices(own, device), tuple(spans))

@@ -1,9 +1,11 @@
 """Loads configs, tokenizers and weights, and turns the ways that this fails into clear errors."""
 
+import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -11,8 +13,10 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
     AutoTokenizer,
     GenerationConfig,
     PreTrainedConfig,
@@ -20,14 +24,17 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 from transformers.activations import NewGELUActivation
+from transformers.core_model_loading import Transpose
 from transformers.utils import cached_file
 
 from lit_rlhf.errors import UsageError, first_line
 from lit_rlhf.host import ModelSource
-from lit_rlhf.models.adapter_source import base_of, holder_of, merged
+from lit_rlhf.models.adapter_source import base_of, holder_of, merged, optional_file
 from lit_rlhf.models.norms import fuse_norms
 from lit_rlhf.parallel import ranks
+from lit_rlhf.parallel.fsdp import local
 from lit_rlhf.parallel.grid import ONE_PROCESS, Grid
+from lit_rlhf.parallel.sharding import keep_with_root
 from lit_rlhf.parallel.staging import stage
 
 _NOISE_OPTION = re.compile("dropout|pdrop|layerdrop|drop_path|jitter")
@@ -53,12 +60,45 @@ def load_causal_config(source: ModelSource) -> PreTrainedConfig:
     config = load_config(source)
     # transformers has a causal class for encoders such as BERT too, but their attention looks ahead.
     is_encoder = any(name.endswith("ForMaskedLM") for name in config.architectures or ())
-    is_known = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in getattr(config, "auto_map", {})
-    if is_encoder or config.is_encoder_decoder or not is_known:
+    if is_encoder or config.is_encoder_decoder or not (_has_causal_class(config) or takes_images(config)):
         raise UsageError(f"{source.name} is a {config.model_type} model, not a causal language model.")
     if getattr(config, "quantization_config", None):
         raise UsageError(f"{source.name} is quantised, which is not supported. Use its bfloat16 or float32 release.")
     return config
+
+
+def _has_causal_class(config: PreTrainedConfig) -> bool:
+    return type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in getattr(config, "auto_map", {})
+
+
+def takes_images(config: PreTrainedConfig) -> bool:
+    return type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+
+
+def loads_vision_tower(source: ModelSource, config: PreTrainedConfig) -> bool:
+    """In a run without images, a model that has a causal class loads as that, which may be its text half."""
+    return takes_images(config) and (source.processor is not None or not _has_causal_class(config))
+
+
+def model_class(auto_class: Any, source: ModelSource, config: PreTrainedConfig) -> Any:
+    is_whole = auto_class is AutoModelForCausalLM and loads_vision_tower(source, config)
+    return AutoModelForImageTextToText if is_whole else auto_class
+
+
+def tower_weights(backbone: PreTrainedModel) -> list[nn.Parameter]:
+    """All but the language model's: those of the vision tower and of its projector."""
+    of_text = set(map(id, backbone.get_decoder().parameters()))
+    return [weight for weight in backbone.parameters() if id(weight) not in of_text]
+
+
+def _set_tower_apart(model: PreTrainedModel, source: ModelSource) -> PreTrainedModel:
+    """It runs once for each image, and ranks have different numbers of those, so it must make no collective."""
+    if loads_vision_tower(source, model.config):
+        backbone = backbone_of(model)
+        keep_with_root(part for part in backbone.children() if part is not backbone.get_decoder())
+        for weight in tower_weights(backbone):
+            weight.requires_grad_(source.trains_vision_tower)
+    return model
 
 
 def load_tokenizer(source: ModelSource) -> PreTrainedTokenizerBase:
@@ -68,6 +108,10 @@ def load_tokenizer(source: ModelSource) -> PreTrainedTokenizerBase:
     # Given a folder without its files, transformers builds a tokenizer that knows no word.
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise UsageError(f"{source.name} has no tokenizer files. Save the tokenizer beside the model.")
+    # Where a vision-language model's processor keeps a template of its own, that one knows of images.
+    if file := optional_file(holder, "chat_template.json"):
+        with explained(source):
+            tokenizer.chat_template = json.loads(file.read_bytes())["chat_template"]
     return tokenizer
 
 
@@ -75,7 +119,8 @@ def load_skeleton(source: ModelSource, auto_class: Any = AutoModelForCausalLM, c
     """The model on the meta device, which takes no memory."""
     config = config or load_config(source)
     with explained(source), torch.device("meta"):
-        return auto_class.from_config(config, trust_remote_code=source.trust_remote_code)
+        kind = model_class(auto_class, source, config)
+        return _set_tower_apart(kind.from_config(config, trust_remote_code=source.trust_remote_code), source)
 
 
 def load_model(
@@ -94,20 +139,20 @@ def load_model(
     config = load_config(source)
     if adds_score_head:
         config.num_labels = 1
-    for section in (config, config.get_text_config()):
+    for section in (config, config.get_text_config(), getattr(config, "vision_config", None) or config):
         for option, value in section.to_dict().items():
             is_threshold = (section.model_type, option) == (_ROUTER_MODEL, _ROUTER_OPTION)
             if _NOISE_OPTION.search(option) and isinstance(value, float) and not is_threshold:
                 setattr(section, option, 0.0)
     with explained(source):
-        name, loader = merged(source).name if weights is None else None, auto_class
+        name, loader = merged(source).name if weights is None else None, model_class(auto_class, source, config)
     options: dict[str, Any] = {"dtype": torch.float32, "trust_remote_code": source.trust_remote_code}
     is_staged = grid.is_sharded and ranks.world_size() > 1
     if is_staged or weights is not None:
         skeleton = load_skeleton(source, auto_class, config)
         loader, config = _staging(type(skeleton), grid.world_mesh) if is_staged else type(skeleton), skeleton.config
         options["state_dict"] = weights
-    with explained(source):
+    with explained(source), _transposing_slices():
         model, report = loader.from_pretrained(name, config=config, output_loading_info=True, **options)
     new = {name for name in report["missing_keys"] if adds_score_head and name.startswith("score.")}
     for weight in map(model.get_parameter, new):
@@ -124,7 +169,7 @@ def load_model(
             part.do_not_compile = True  # vLLM may later patch the class to look for this
         elif config.model_type == _ROUTER_MODEL and hasattr(part, _ROUTER_OPTION):
             part.register_forward_pre_hook(_leave_train_mode)
-    fuse_activations(model)
+    fuse_activations(_set_tower_apart(model, source))
     if grid.is_sharded and grid.device.type != "cpu":  # the kernel wants weights of its input's type, as FSDP2 gives
         fuse_norms(model)
     # The probes run on the device, as kernels such as fla's take no CPU tensor. Only one that is yet to be sharded
@@ -158,6 +203,22 @@ def _staging(kind: type[PreTrainedModel], mesh: DeviceMesh) -> Any:
         return skeleton
 
     return type(kind.__name__, (kind,), {"__new__": build, "__module__": kind.__module__})
+
+
+@contextmanager
+def _transposing_slices() -> Iterator[None]:
+    """transformers transposes some experts if their shape is not the model's, which a rank's slice never is."""
+    convert = Transpose.convert
+
+    def by_slice(*args: Any, model: Any = None, **kwargs: Any) -> Any:
+        slices = SimpleNamespace(get_parameter=lambda name: local(model.get_parameter(name)))
+        return convert(*args, model=slices, **kwargs)
+
+    Transpose.convert = by_slice
+    try:
+        yield
+    finally:
+        Transpose.convert = convert
 
 
 def find_file(source: ModelSource, name: str) -> str:

@@ -44,7 +44,8 @@ class Lora:
 
         if stacked_experts(model):
             warn(f"LoRA leaves the experts of {model.config.model_type} frozen: only its linear layers get adapters.")
-        inner = set(backbone_of(model).modules())
+        # Not those that are frozen already, such as a vision tower.
+        inner = {part for part in backbone_of(model).modules() if any(p.requires_grad for p in part.parameters())}
         layers = {name: part for name, part in model.named_modules() if _is_adaptable(part) and part in inner}
         for target in self.targets:
             if not any(f".{name}".endswith(f".{target}") for name in layers):
@@ -52,7 +53,10 @@ class Lora:
                 advice = suggest(target, known) or f" It has {', '.join(known)}."
                 raise UsageError(f"lora_targets: {model.config.model_type} has no linear layer {target!r}.{advice}")
         ends = tuple(f".{target}" for target in self.targets) or ("",)
-        patterns = {re.sub(r"\d+", r"\\d+", re.escape(name)) for name in layers if f".{name}".endswith(ends)}
+        # A number at the end is a place in a `Sequential`, whose neighbour may be an activation.
+        patterns = {
+            re.sub(r"\d+(?=\D)|(?<![.\d])\d+", r"\\d+", re.escape(name)) for name in layers if f".{name}".endswith(ends)
+        }
         return LoraConfig(
             r=self.rank,
             lora_alpha=self.alpha,

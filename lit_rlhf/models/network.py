@@ -12,13 +12,14 @@ from transformers import PreTrainedModel
 
 from lit_rlhf.errors import UsageError
 from lit_rlhf.host import ModelSource
+from lit_rlhf.images import images_of
 from lit_rlhf.models.cuts import Cuts
 from lit_rlhf.models.expert_parallel import expert_plan
 from lit_rlhf.models.experts import cast_experts
 from lit_rlhf.models.flops import Flops
 from lit_rlhf.models.itinerary import Call, Itinerary, followed, through_stages
 from lit_rlhf.models.layout import Layout, Sequences
-from lit_rlhf.models.loading import backbone_of, load_skeleton
+from lit_rlhf.models.loading import backbone_of, load_config, load_skeleton
 from lit_rlhf.models.lora import Lora
 from lit_rlhf.models.matmul import exact_products
 from lit_rlhf.models.norms import shorten_norms
@@ -29,6 +30,8 @@ from lit_rlhf.models.routing import Routers
 from lit_rlhf.models.sequence_parallel import assemble
 from lit_rlhf.models.stage import Stage
 from lit_rlhf.models.tensor_parallel import check_tensor_parallel, tensor_plan
+from lit_rlhf.models.vision import Vision
+from lit_rlhf.models.vision_probe import probe_vision
 from lit_rlhf.parallel.fsdp import whole
 from lit_rlhf.parallel.grid import ONE_PROCESS, Grid
 from lit_rlhf.parallel.pipeline import Relay
@@ -45,6 +48,7 @@ class Network(nn.Module):
         self.grid = ONE_PROCESS  # until it is placed
         self.stage: Stage | None = None  # under pipeline parallel
         self.routers: Routers | None = None  # of a mixture whose load is logged, and whose routing may be replayed
+        self.vision: Vision | None = None  # in a run with images
         self._flops_done, self._recomputes_by_itself = 0.0, False
 
     @property
@@ -106,6 +110,9 @@ class Network(nn.Module):
         self._backward_cost = 1 if lora else 2  # in forward passes; frozen weights need no gradient
         with readable(self.transformer), exact_products():  # TF32's rounding would pass for a difference
             yield
+            if self.source.processor is not None:
+                self.vision = Vision(backbone_of(self.transformer), self.source)
+                self.packing = probe_vision(self.vision, self.packing)
             if lora is not None:
                 lora.attach(self.transformer)
 
@@ -147,12 +154,20 @@ class Network(nn.Module):
     def _lay_out(self, sequences: Sequences) -> Layout:
         mesh = self.grid.sequence_mesh if self.grid.sequence_size > 1 else None
         # A later stage's first weight is a layer's, which FSDP2 has yet to fetch and cast.
-        return self.packing.lay_out(sequences, self.transformer, mesh, self.grid if self.stage else None)
+        layout = self.packing.lay_out(sequences, self.transformer, mesh, self.grid if self.stage else None)
+        if self.vision is None:
+            if any(map(images_of, sequences.prompts)):
+                raise UsageError(f"{self.source.name} was loaded for text alone, and cannot take these images.")
+            return layout
+        with self.grid.autocast():
+            return self.vision.add_to(layout, self.grid.dtype)
 
     def _by_response(self, flat: Tensor, layout: Layout, sequences: Sequences) -> Tensor:
         """One number for each token that this rank read -> [B, T]"""
         if layout.own is not None:
             flat = assemble(flat, layout.own, sum(map(len, sequences.responses)), self.grid.sequence_mesh)
+        if self.vision is not None and self.source.trains_vision_tower and torch.is_grad_enabled():
+            flat = flat + self.vision.zero()
         return sequences.pad(flat)
 
 
@@ -184,6 +199,8 @@ def place_model(
 
 def check_network(source: ModelSource, grid: Grid, lora: Lora | None) -> None:
     """Refuse, without loading weights, a model that cannot be split or adapted in this way."""
+    if source.processor is not None:
+        _check_images(source, grid)
     if grid.replica_size == 1 and lora is None:
         return
     skeleton = load_skeleton(source)
@@ -195,6 +212,18 @@ def check_network(source: ModelSource, grid: Grid, lora: Lora | None) -> None:
         Cuts(skeleton, skeleton, grid.pipeline_size)
     if lora is not None:
         lora.peft_config(skeleton)
+
+
+def _check_images(source: ModelSource, grid: Grid) -> None:
+    config, policy = load_config(source), load_config(source.processor.source)
+    if config.model_type != policy.model_type:
+        raise UsageError(
+            f"{source.name} is a {config.model_type} model, so it cannot read the images of a {policy.model_type} "
+            "policy. Choose one from the same family."
+        )
+    for option, size in {"sequence": grid.sequence_size, "pipeline": grid.pipeline_size}.items():
+        if size > 1:
+            raise UsageError(f"{option}_parallel_size must be 1 in a run with images.")
 
 
 def _fingerprint(model: nn.Module) -> int:

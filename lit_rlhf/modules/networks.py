@@ -2,7 +2,7 @@
 
 import gc
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 import torch
 from lightning.pytorch import LightningModule
 
-from lit_rlhf.errors import UsageError
+from lit_rlhf.errors import UsageError, warn_idle
 from lit_rlhf.host import ModelSource, PolicyArgument, TextFormat, Weights
 from lit_rlhf.lightning_internals import is_attached
 from lit_rlhf.models.actor import Actor, Policy, Unadapted
@@ -21,6 +21,7 @@ from lit_rlhf.models.folders import Files, describe, write_model
 from lit_rlhf.models.loaded import LoadedModel
 from lit_rlhf.models.lora import Lora
 from lit_rlhf.models.network import Network, check_network
+from lit_rlhf.models.processor import Processor
 from lit_rlhf.models.reward_model import RewardModel
 from lit_rlhf.models.weights import ModelWeights
 from lit_rlhf.parallel import ranks
@@ -40,6 +41,7 @@ class NetworkOptions:
     gradient_checkpointing: bool
     compiles: bool
     trust_remote_code: bool
+    trains_vision_tower: bool = False
 
 
 class Networks(LightningModule):
@@ -62,6 +64,7 @@ class Networks(LightningModule):
         self.teacher_source: ModelSource | None = None
         self.use_reference, self.lora, self.grid = options.use_reference, options.lora, ONE_PROCESS
         self.gradient_checkpointing, self.compiles = options.gradient_checkpointing, options.compiles
+        self.trains_vision_tower = options.trains_vision_tower
         self.critic: Critic | None = None
         # In a dictionary, torch does not register them, and so checkpoints leave them out.
         self._frozen: dict[str, Any] = {}
@@ -103,6 +106,8 @@ class Networks(LightningModule):
         if self.grid.device.type != "cpu":
             gc.collect()  # an earlier run's module and trainer hold each other, and their weights are still there
         self.check_networks(self.grid, world_size=ranks.world_size())
+        if self.policy_source.processor is None:
+            warn_idle("without images", train_vision_tower=self.trains_vision_tower or None)
 
     def teardown(self, stage: str) -> None:
         if self.grid.pipeline_size > 1:  # or a later module's norms would be summed over these stages
@@ -144,6 +149,19 @@ class Networks(LightningModule):
     def take_text_format(self, text_format: TextFormat) -> None:
         self._text_format = text_format
         vars(self).pop("_files", None)
+
+    def take_processor(self, processor: Processor) -> None:
+        """Every network reads the images through it."""
+        if hasattr(self, self.trained_role) and self.trained_network.vision is None:
+            raise UsageError("This module has loaded its model for text alone. Make a new one for data with images.")
+        processor.fast_paths |= getattr(self.policy_source.processor, "fast_paths", {})
+
+        def seeing(source: ModelSource, is_trained: bool) -> ModelSource:
+            return replace(source, processor=processor, trains_vision_tower=is_trained and self.trains_vision_tower)
+
+        self.policy_source = seeing(self.policy_source, is_trained=True)
+        self.critic_source = self.critic_source and seeing(self.critic_source, is_trained=True)
+        self.teacher_source = self.teacher_source and seeing(self.teacher_source, is_trained=False)
 
     def policy_weights(self) -> Weights:
         return ModelWeights(self.actor.lm)
@@ -196,6 +214,10 @@ class Networks(LightningModule):
                 "To start from its weights, export it and give that folder as the policy."
             )
         if not is_attached(self):  # in `load_from_checkpoint`
+            if lineage.vision is not None and self.policy_source.processor is None:  # no data is there to say so
+                delattr(self, self.trained_role)
+                self.take_processor(Processor(self.policy_source, lineage.vision["processor_args"]))
+                self.configure_model()
             if "critic" in lineage.names:
                 self._build_critic()
             self._files = checkpoint["model_files"]

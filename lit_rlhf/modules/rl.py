@@ -110,6 +110,7 @@ class RLHFModule(OnPolicyModule):
             policy's.
         tokenizer: That of a policy which is loaded already.
         trust_remote_code: Whether to run code from the models' repositories.
+        train_vision_tower: In a run with images, also train the vision tower and its projector, or their adapters.
     """
 
     def __init__(
@@ -166,6 +167,7 @@ class RLHFModule(OnPolicyModule):
         teacher_coef: float = 1.0,
         tokenizer: Any = None,
         trust_remote_code: bool = False,
+        train_vision_tower: bool = False,
     ) -> None:
         given = dict(locals())
         require_positive(max_engine_kl=max_engine_kl, teacher_coef=teacher_coef)
@@ -179,7 +181,7 @@ class RLHFModule(OnPolicyModule):
         super().__init__(
             policy,
             tokenizer,
-            NetworkOptions(use_reference, lora, gradient_checkpointing, compile, trust_remote_code),
+            NetworkOptions(use_reference, lora, gradient_checkpointing, compile, trust_remote_code, train_vision_tower),
             Optimization(lrs, schedule, adam_betas, weight_decay, max_grad_norm),
             micro_batch_tokens,
             logit_chunk_tokens,

@@ -55,6 +55,7 @@ class SupervisedModule(BaseModule):
         lora_alpha: The adapters are scaled by lora_alpha / lora_rank. By default, twice the rank.
         lora_targets: The ends of the names of the layers to adapt. By default, all linear ones but head and routers.
         trust_remote_code: Whether to run code from the model's repository.
+        train_vision_tower: In a run with images, also train the vision tower and its projector, or their adapters.
     """
 
     task: ClassVar[str]
@@ -81,6 +82,7 @@ class SupervisedModule(BaseModule):
         lora_alpha: float | None = None,
         lora_targets: list[str] | str | None = None,
         trust_remote_code: bool = False,
+        train_vision_tower: bool = False,
     ) -> None:
         given = dict(locals())
         require_between(0, lr=lr)
@@ -90,7 +92,14 @@ class SupervisedModule(BaseModule):
         super().__init__(
             policy,
             tokenizer,
-            NetworkOptions(self.evaluates_with_reference, lora, gradient_checkpointing, compile, trust_remote_code),
+            NetworkOptions(
+                self.evaluates_with_reference,
+                lora,
+                gradient_checkpointing,
+                compile,
+                trust_remote_code,
+                train_vision_tower,
+            ),
             Optimization(lrs, schedule, adam_betas, weight_decay, max_grad_norm),
             micro_batch_tokens,
             logit_chunk_tokens,

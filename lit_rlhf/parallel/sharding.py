@@ -1,7 +1,7 @@
 """Puts a loaded model on its devices: FSDP2, applied from outside, one block at a time."""
 
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -102,9 +102,15 @@ def _take_share_of_cores() -> None:
         torch.set_num_threads(suggested_max_num_workers(int(os.environ["LOCAL_WORLD_SIZE"])))
 
 
+def keep_with_root(modules: Iterable[nn.Module]) -> None:
+    """These have no blocks. They are gathered with the embedding, once a pass, however often they run."""
+    for part in (part for module in modules for part in module.modules()):
+        vars(part)["stays_with_root"] = True
+
+
 def blocks(root: nn.Module) -> list[nn.Module]:
     """Inner ones first."""
-    parts = list(root.modules())
+    parts = [part for part in root.modules() if "stays_with_root" not in vars(part)]
     names = {name for part in parts for name in getattr(part, "_no_split_modules", None) or ()}
     found = [part for part in reversed(parts) if type(part).__name__ in names]
     if not found:

@@ -8,7 +8,9 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from lit_rlhf.errors import UsageError, suggest
+from lit_rlhf.images import ImageFile
 from lit_rlhf.prompts.files import TRAINING_SPLITS, read_rows, source_name
+from lit_rlhf.prompts.image_column import RowImages
 from lit_rlhf.prompts.rows import PROMPT_COLUMNS, TRUTH_COLUMNS, USUAL_COLUMNS, plain_name
 
 _ABSENT = object()
@@ -21,6 +23,7 @@ class Record(NamedTuple):
     ground_truth: Any
     columns: dict[str, Any]
     origin: str
+    images: tuple[ImageFile, ...] = ()
 
     @property
     def text(self) -> str:
@@ -37,6 +40,7 @@ class Columns:
     ground_truth: str | None = None
     encoding: str | None = None
     needs_prompt: bool = True  # not where an environment writes it
+    images: str | bool | None = None  # False for none
 
     def read(self, sources: Iterable[Any], splits: Sequence[str] = TRAINING_SPLITS) -> Iterator[Record]:
         named = [name for name in (self.prompt, self.ground_truth) if name]
@@ -55,6 +59,7 @@ class Columns:
             if isinstance(value, str) and not value.isascii():
                 row[name] = composed(value, origin, name)
 
+        in_row = RowImages(row, origin, self.images)
         take = row.pop if self.needs_prompt or prompt_name == "prompt" else row.get  # `reset` gets the whole row
         content = take(prompt_name) if prompt_name in row else _inside(row, prompt_name)
         if not self.needs_prompt and ((content is _ABSENT and not self.prompt) or content in (None, "")):
@@ -63,7 +68,8 @@ class Columns:
             raise _no_column(origin, prompt_name, row, "prompt_column")
         if not (isinstance(content, str) and content and not content.isspace()):
             content = _messages(content, origin, prompt_name)
-        return Record(content, self._ground_truth(origin, row, truth_names), row, origin)
+        (content,), images = in_row.place(content) if in_row else ((content,), ())
+        return Record(content, self._ground_truth(origin, row, truth_names), row, origin, images)
 
     def _ground_truth(self, origin: str, row: dict[str, Any], names: Sequence[str]) -> Any:
         for name in names:
@@ -134,7 +140,7 @@ def _messages(content: Any, origin: str, column: str) -> list[dict[str, Any]]:
     if not all(messages):
         raise UsageError(
             f"{origin}, column {column!r} must be text, or a list of messages that each have a role and a content "
-            "of text."
+            "of text or images."
         )
     if messages[-1]["role"] == "assistant":
         raise UsageError(f"{origin}, column {column!r} ends with the assistant's answer. A prompt must stop before it.")

@@ -25,7 +25,11 @@ from lit_rlhf.prompts.rows import PROMPT_COLUMNS, Row, plain_name, require_shall
 _MESSAGES, _OBJECT = re.compile(r"""\[\s*\{\s*["'](role|content|from|value)["']"""), re.compile(r"""\{\s*["'}]""")
 _RESPONSES = ("completion", "chosen", "rejected")
 _STRUCTURED = dict.fromkeys(("prompt", "messages", "conversations", "conversation", *_RESPONSES), _MESSAGES)
-_STRUCTURED |= {"reward_model": _OBJECT, "extra_info": _OBJECT}
+_STRUCTURED |= {
+    "reward_model": _OBJECT,
+    "extra_info": _OBJECT,
+    "images": re.compile(r"""\[\s*(\]|["'].*\.\w+["']\s*\])"""),
+}
 _TOTALS = re.compile(r"(grand |sub)?totals?:?|sum:?", re.IGNORECASE)
 
 

@@ -59,9 +59,12 @@ class LengthCheck:
         for row in [row for row in doubtful if self._is_far_too_long(batch[row])]:
             doubtful.remove(row)
             lengths[row] = math.inf
-        for row, prompt in zip(doubtful, self.encoder.tokenise([Prompt(*batch[row]) for row in doubtful]), strict=True):
-            lengths[row] = len(prompt.ids)
+        prompts = self.encoder.tokenise([Prompt.of(batch[row]) for row in doubtful])
+        for row, prompt in zip(doubtful, prompts, strict=True):
             self.has_chat |= not isinstance(prompt.content, str)
+            lengths[row] = len(prompt.ids) + self.encoder.most_image_tokens(prompt.images)
+            if prompt.images and lengths[row] > self.limit:
+                lengths[row] = len((prompt := self.encoder.expand(prompt)).ids)
             if self._cuts:
                 self.encoder.cut(prompt)  # one that cannot be cut is reported now, and not in mid-run
         return lengths
@@ -70,7 +73,7 @@ class LengthCheck:
         return not self._cuts and is_far_too_long(record.text, self.encoder.tokenizer, self.limit)
 
     def _bound(self, record: Record) -> float:
-        if record.columns.get("tools"):
+        if record.images or record.columns.get("tools"):
             return math.inf
         roles: tuple[str, ...] = ()
         size = 0

@@ -17,6 +17,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 from lit_rlhf.errors import warn
@@ -80,6 +81,7 @@ class _Digest:
     def note(self, records: Iterable[Record]) -> Iterator[Record]:
         for record in records:
             answers = [record.ground_truth, *map(record.columns.get, _ANSWER_COLUMNS)]
+            answers += [(Path(image.path).name, image.width, image.height) for image in record.images]
             self.value = zlib.crc32(f"{record.text}\0{answers}".encode(errors="replace"), self.value)
             yield record
 
@@ -95,7 +97,7 @@ class _Kinds:
         for row, record in enumerate(records):
             truth, source = record.ground_truth, record.columns.get("data_source", "")
             is_plain = isinstance(truth, (str, int)) and isinstance(source, str)
-            kind = hash((repr(truth), source, *record.columns)) if is_plain else None
+            kind = hash((repr(truth), source, bool(record.images), *record.columns)) if is_plain else None
             if row < CHECKED_IN_FULL or kind is None or kind not in seen:
                 self.rows.append(row)
                 seen.add(kind)
@@ -133,4 +135,4 @@ def _wording(record: Record) -> str:
     content = record.content
     if not isinstance(content, str):
         content = "\n".join([message["content"] for message in content if message["role"] != "system"])
-    return content.strip().lower()
+    return "\0".join([content.strip().lower(), *(image.path for image in record.images)])

@@ -77,7 +77,7 @@ class PromptStore(Sequence[Prompt]):
 
     def __iter__(self) -> Iterator[Prompt]:
         for rows in batched(self._blocks.rows(self._numbers), 256):
-            yield from self._finish([Prompt(*row) for row in rows])
+            yield from self._finish([Prompt.of(row) for row in rows])
 
     @overload
     def __getitem__(self, index: int) -> Prompt: ...
@@ -89,4 +89,4 @@ class PromptStore(Sequence[Prompt]):
         if isinstance(index, slice):
             return replace(self, _numbers=self._numbers[index])
         (row,) = self._blocks.rows([self._numbers[index]])
-        return self._finish([Prompt(*row)])[0]
+        return self._finish([Prompt.of(row)])[0]

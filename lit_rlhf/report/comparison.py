@@ -28,6 +28,7 @@ class Answered:
     prompt: str
     responses: Sequence[str]
     scores: Sequence[float]
+    images: Sequence[str] = ()
 
     @property
     def score(self) -> float:

@@ -34,6 +34,7 @@ FAR_KL, VERY_FAR_KL = 0.5, 1.0
 KL_GROWTH = 1.5  # over the run's second half
 LOW_ENTROPY = 0.25  # as a share of the entropy at the start
 MOSTLY_FLAT = 0.8  # the share of groups whose responses score alike, from which too few teach anything
+BARE_ANSWER = 16  # tokens, within which a response is a number or a choice, and has few ways to be right
 SOLVED = 0.9  # a grader's score, from which a sure policy is the goal
 
 # For each early sign in `standard_conditions`: its title, what it means, and advice that comes before the usual.
@@ -197,7 +198,7 @@ class Faults:
         """Entropy collapse: under a quarter of the entropy is left, or half if `Collapse` holds, and that does harm.
 
         The harm is that the score has not risen, 80% of the groups have equal rewards, or half of the diversity is
-        gone. A right-or-wrong score of 0.9 excuses it.
+        gone. A right-or-wrong score of 0.9 excuses it, and bare answers that get better may repeat each other.
         """
         course, left = self.course, self.entropy_left
         if not left < (2 * LOW_ENTROPY if _lasting(self.collapse) else LOW_ENTROPY):
@@ -206,10 +207,11 @@ class Faults:
             return None
         # A policy that learns a verifiable task rightly gets sure of itself, so it takes a harm as well.
         diversity, flat = course.change(DIVERSITY), course.end(FLAT_GROUPS)
+        is_answering = course.is_graded and course.learnt() and course.end(LENGTH) < BARE_ANSWER
         harms = {
             "The score has not risen by more than noise.": not course.learnt(),
             f"In {flat:.0%} of the groups all responses score alike, which teaches nothing.": flat >= MOSTLY_FLAT,
-            "The responses repeat each other.": diversity.end < diversity.start / 2,
+            "The responses repeat each other.": diversity.end < diversity.start / 2 and not is_answering,
         }
         if not any(harms.values()):
             return None

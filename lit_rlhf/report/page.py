@@ -44,6 +44,7 @@ from lit_rlhf.report.differences import differences
 from lit_rlhf.report.event_summary import combined_shares, notable, was_undone
 from lit_rlhf.report.figures import figures
 from lit_rlhf.report.marks import Marks
+from lit_rlhf.report.thumbnails import thumbnail
 
 REPORT_FILE = "report.html"
 MOST_LISTED_EVENTS = 200  # iterations that have some
@@ -122,7 +123,9 @@ def template(name: str) -> jinja2.Template:
         finalize=lambda value: value if isinstance(value, Markup) else words.visible(value),
     )
     filters: list[Callable[..., Any]] = [words.number, words.shortened, words.duration, words.counted, shlex.quote]
-    environment.filters |= {each.__name__.lstrip("_"): each for each in (*filters, _with_code, _without_gaps)}
+    environment.filters |= {
+        each.__name__.lstrip("_"): each for each in (*filters, thumbnail, _with_code, _without_gaps)
+    }
     functions: list[Callable[..., Any]] = [figures, delivered, last_checkpoint, account, combined_shares, was_undone]
     environment.globals |= {each.__name__: each for each in (*functions, words.deeds)}
     environment.globals["listed"] = lambda events: notable(events, MOST_LISTED_EVENTS)

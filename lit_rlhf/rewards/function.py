@@ -117,6 +117,7 @@ class FunctionReward(Reward):
     def check(self, prompts: Sequence[Prompt]) -> None:
         signature = self._signature
         signature.columns |= dict.fromkeys(name for prompt in prompts for name in prompt.columns)
+        signature.has_images |= any(prompt.images for prompt in prompts)
         if prompts:
             self._check_arguments(prompts)
         if self._workers:
@@ -155,6 +156,8 @@ class FunctionReward(Reward):
                     f"The reward {self.name!r} takes {name!r}, which is no column of the prompts. "
                     f"It can take: {', '.join(sorted(offered))}."
                 )
+            if signature.has_images and name in ("images", "image"):
+                continue
             if name in signature.columns and name not in ("ground_truth", "data_source", "extra_info"):
                 lacking = next((prompt for prompt in prompts if name not in prompt.columns), None)
                 if lacking and not signature.takes_batch:  # TRL's functions expect None for another task's rows

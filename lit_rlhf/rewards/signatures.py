@@ -8,8 +8,10 @@ from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import replace
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
+from lit_rlhf.images import ImageFile
 from lit_rlhf.rewards.base import Progress, Verdict
 
 if TYPE_CHECKING:
@@ -26,6 +28,7 @@ _PLURALS = {
 }
 _VERL_NAMES = ("solution_str", "data_source", "ground_truth", "extra_info")
 _BATCH_NAMES = {"completions", "completion_ids", "solution_strs", "environments"}
+_IMAGE_NAMES = ("images", "image")
 _TRL_LOGGERS = ("log_metric", "log_extra")
 
 
@@ -45,6 +48,7 @@ class Signature:
             type(function).__call__
         )
         self.has_environments = False  # whether the run has any
+        self.has_images = False  # likewise
         self.columns: dict[str, None] = {}  # of all prompts, so that every call has the same arguments
 
     @property
@@ -52,10 +56,20 @@ class Signature:
         is_trl = self.takes_more and not self.is_verl
         return self.has_environments and self.takes_batch and (is_trl or "environments" in self.names)
 
+    @property
+    def takes_images(self) -> bool:
+        is_trl = self.takes_batch and self.takes_more and not self.is_verl
+        return self.has_images and (is_trl or not self.names.isdisjoint(_IMAGE_NAMES))
+
     def offers(self, samples: Sequence[Sample], progress: Progress) -> list[dict[str, Any]]:
         """All that each call could take: one call for each sample, or one for them all."""
         columns = self.columns | dict.fromkeys(name for sample in samples for name in sample.prompt.columns)
         rows = [self._row(sample, columns) for sample in samples]
+        if self.takes_images:
+            decode = cache(ImageFile.decode)  # once for a group
+            for row, sample in zip(rows, samples, strict=True):
+                pictures = list(map(decode, sample.prompt.images))
+                row |= {"images": pictures, "image": pictures[0] if pictures else None}
         if not self.takes_batch:
             return [row | {"trainer_state": progress} for row in rows]
         batch: dict[str, Any] = {name: [row[name] for row in rows] for name in rows[0]}
@@ -69,6 +83,7 @@ class Signature:
     def offered_names(self) -> set[str]:
         names = {*self.columns, *_PLURALS, "response_ids", "truncated", "trainer_state"}
         names |= {"environments"} if self.takes_environments else set()
+        names |= set(_IMAGE_NAMES) if self.has_images else set()
         return names | {*_PLURALS.values(), "completion_ids"} if self.takes_batch else names
 
     def wanted(self, offer: dict[str, Any]) -> dict[str, Any]:

@@ -121,7 +121,10 @@ class Episode:
             if self._rules.encoder.overlong == "refuse":
                 raise UsageError(f"its prompt has grown to {len(ids)} tokens. Raise data.max_prompt_tokens.")
             warn("An episode's own prompt is too long, and its middle is cut out. Raise data.max_prompt_tokens.")
-            prompt = replace(prompt, ids=ids[: room // 2] + ids[room // 2 - room :])
+            if prompt.images:
+                prompt = replace(self._rules.encoder, max_tokens=room, overlong="cut_middle").cut(prompt)
+            else:
+                prompt = replace(prompt, ids=ids[: room // 2] + ids[room // 2 - room :])
         elif len(ids) > room:
             warn("An episode's own prompt leaves its response less than max_new_tokens. Raise data.max_prompt_tokens.")
         self.prompt, self.tools = prompt, tools

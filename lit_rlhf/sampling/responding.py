@@ -1,6 +1,6 @@
 """Samples and scores the responses to one batch of prompts."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -40,8 +40,8 @@ class Group:
 
 
 class Responder:
-    def __init__(self, collector: Collector) -> None:
-        self.collector = collector
+    def __init__(self, collector: Collector, encode_images: Callable[[Sequence[Prompt]], list[Prompt]] = list) -> None:
+        self.collector, self.encode_images = collector, encode_images
         self.step = 0  # the updates so far
         self.max_staleness = 0
 
@@ -49,6 +49,7 @@ class Responder:
         self, batch: PromptBatch, recipe: Recipe, watch: Stopwatch, following: Sequence[PromptBatch] = ()
     ) -> list[Group]:
         """A group for each prompt. The engine goes on with `following` while these are scored and learnt from."""
+        batch, *following = map(self._with_images, (batch, *following))
         size, collector = recipe.samples_per_prompt, self.collector
         prompts = [prompt for prompt in batch.prompts for _ in range(size)]
         ahead = Ahead([_order(each, recipe) for each in following], self.max_staleness) if batch.for_training else None
@@ -76,6 +77,12 @@ class Responder:
     def collate(self, groups: Sequence[Group], recipe: Recipe, **extras: Any) -> Rollout:
         bound = self.max_staleness if self.collector.sampler.engine.runs_ahead else None
         return collate(groups, recipe, version=self.collector.version, max_staleness=bound, **extras)
+
+    def _with_images(self, batch: PromptBatch) -> PromptBatch:
+        """Each rank processes the images of its share, and all get the ids."""
+        if all(prompt.ids for prompt in batch.prompts):
+            return batch
+        return replace(batch, prompts=ranks.join(lambda: self.encode_images(ranks.own_share(batch.prompts))))
 
     def _origin(self, outlines: Sequence[tuple[Prompt, Outline]]) -> Origin:
         lag = self.collector.version - min(version for _, outline in outlines for version, _ in outline.versions)

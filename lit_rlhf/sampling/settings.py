@@ -68,6 +68,10 @@ def for_validation(
     return replace(training, max_new_tokens=tokens, temperature=temperature, truncation=truncation)
 
 
+def banning(sampling: Sampling, tokens: tuple[int, ...]) -> Sampling:
+    return replace(sampling, truncation=replace(sampling.truncation, banned=tokens))
+
+
 def progress(trainer: Any, epoch_length: int) -> tuple[int, int, float]:
     """Iterations done, iterations planned (0 if there is no end), and epochs done."""
     limits = [limit for limit in (trainer.max_steps, (trainer.max_epochs or 0) * epoch_length) if limit > 0]
@@ -80,6 +84,6 @@ def check_training(batches: TrainingBatches, sampling: Sampling, has_reference: 
             f"prompts_per_iteration is {batches.size}, but the training files hold only "
             f"{len(batches.prompts)} prompts. Lower it; samples_per_prompt gives more responses."
         )
-    if sampling.truncation and has_reference:
+    if sampling.truncation.ranks_tokens and has_reference:
         option = "top_p" if sampling.truncation.top_k is None else "top_k"
         warn(f"With {option}, the KL to the reference is measured on the kept tokens alone, so kl/ref can be negative.")

@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -53,7 +54,7 @@ class Export:
         self.auto_class = _AUTO_CLASSES[role]
         if role not in self.lineage.names:
             raise UsageError(f"{checkpoint} has no critic, as its algorithm needs none.")
-        self.base = ModelSource(base or self.lineage.names[role], trust_remote_code)
+        self.base = self.lineage.as_trained(ModelSource(base or self.lineage.names[role], trust_remote_code))
         self.files: Files = self.state["model_files"][role]
         if checkpoint.is_dir():
             TensorReader(checkpoint).verify()
@@ -99,7 +100,7 @@ class Export:
         if lora is None:
             with tempfile.TemporaryDirectory() as folder:
                 write_files(self.files, Path(folder))
-                model = load_model(self.auto_class, ModelSource(folder, self.trust_remote_code), weights=tensors)
+                model = load_model(self.auto_class, replace(self.base, name=folder), weights=tensors)
             model._weight_conversions = None  # none was used on these names, but the files are to have the usual ones
             return model
         network = _NETWORKS[self.role](self.base, lora=lora)

@@ -13,7 +13,7 @@ _ROW_NAMES = ("extra_info", "index", "idx", "id", "uid")  # columns in which the
 def identity(prompt: Prompt) -> int:
     """The same for copies of one problem, of which DAPO's files hold 32 or 100."""
     columns = {name: value for name, value in prompt.columns.items() if name not in _ROW_NAMES}
-    return hash(repr((prompt.content, prompt.ground_truth, columns)))
+    return hash(repr((prompt.content, prompt.ground_truth, columns, [image.path for image in prompt.images])))
 
 
 def standard_error(rows: Iterable[tuple[int, float]]) -> float:

@@ -29,6 +29,8 @@ DEFAULTS: dict[str, Any] = {
     "data.train_files": list,
     "data.val_files": list,
     "data.prompt_key": str,
+    "data.image_key": "images",
+    "actor.freeze_vision_tower": False,
     "data.train_batch_size": 1024,
     "data.max_prompt_length": 512,
     "data.max_response_length": 512,

@@ -35,6 +35,8 @@ def carry_models(draft: Draft) -> None:
     keys = draft.keys
     draft.copy("model.policy", "model.path")
     draft.copy("model.trust_remote_code", "model.trust_remote_code")
+    if keys.given.keys() & {"data.image_key", "actor.freeze_vision_tower"}:
+        draft.put("model.train_vision_tower", not keys["actor.freeze_vision_tower"], "actor.freeze_vision_tower")
     if keys["model.lora_rank"] > 0:
         draft.copy("model.lora_rank", "model.lora_rank")
         draft.copy("model.lora_alpha", "model.lora_alpha")

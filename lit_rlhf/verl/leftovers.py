@@ -18,7 +18,7 @@ _FEATURES = {
     r"^rollout\.(multi_turn|agent)\.|tool_config_path": "give data.tools, or a data.rollout_function",
     r"^async_training\.|max_off_policy_threshold$": "set data.max_staleness, with VLLMServerEngine",
     r"sandbox_fusion\.": "CodeReward runs code in a sandbox of its own",
-    r"^data\.(image|video|audio)_key$": "prompts are text only",
+    r"^data\.(video|audio)_key$": "prompts hold only text and images",
     r"^data\.(custom_cls|sampler)\.": "write the prompts to a file, or pass a dataset from Python",
     r"^data\.(train|val)_max_samples$": "cut the file, or set trainer.max_steps or trainer.limit_val_batches",
     r"^data\.tokenizer$|(tokenizer|hf_config)_path$|custom_chat_template$": "save it in the model's folder",

@@ -14,6 +14,10 @@ def carry_prompts(draft: Draft) -> None:
     draft.copy("data.train_files", "data.train_files")
     draft.copy("data.val_files", "data.val_files")
     draft.copy("data.prompt_column", "data.prompt_key")
+    if keys["data.image_key"] == "images":  # which is looked for anyway, and which text-only files lack
+        draft.report(Fate.NOT_NEEDED, "the column `images` is read by default", "data.image_key")
+    else:
+        draft.copy("data.image_column", "data.image_key", always=False)
     draft.copy("data.prompts_per_iteration", "data.train_batch_size")
     draft.copy("data.shuffle", "data.shuffle", always=False)
     draft.copy("data.max_prompt_tokens", "data.max_prompt_length")

@@ -27,13 +27,13 @@ class Server:
 
 
 @contextmanager
-def serve(model, log, length=128, lora=False):
+def serve(model, log, length=128, lora=False, flags=()):
     port = free_port()
     quiet = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
     environment = os.environ | quiet | {"VLLM_SERVER_DEV_MODE": "1", "VLLM_API_KEY": KEY, "OMP_WAIT_POLICY": "PASSIVE"}
     command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model, "--host=127.0.0.1", f"--port={port}"]
     command += ["--logprobs-mode=processed_logprobs", "--dtype=float32", f"--max-model-len={length}"]
-    command += ["--enforce-eager", "--block-size=32", f"--kv-cache-memory-bytes={2**29}"]
+    command += ["--enforce-eager", "--block-size=32", f"--kv-cache-memory-bytes={2**29}", *flags]
     if lora:
         command += ["--enable-lora", "--max-lora-rank=8"]
         environment["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"

@@ -23,6 +23,10 @@ CASES = {
         "Healthy",
         GRADED | {"reward/score": towards(0.1, 1), "kl/ref": towards(0, 2.5), "actor/entropy": towards(3, 0.05)},
     ),
+    "bare answers that repeat": (
+        "Healthy",
+        GRADED | {"reward/score": towards(0.1, 0.7), "response/length": 3, "response/distinct_2": towards(0.4, 0.05)},
+    ),
     "only validation rises": ("Healthy", FLAT | {"val/score": line(0.3, 0.6), "val/score_stderr": 0.02}),
     "one slip of the sampler": ("Healthy", {"kl/engine": lambda share: 0.1 * (share == 0)}),
     "responses grow alike": ("Reward hacking", HACKED),

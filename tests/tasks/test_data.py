@@ -22,7 +22,10 @@ def chat(*texts):
 def marked(tokenizer, sequences):
     """The trained tokens are in brackets."""
     texts = (
-        "".join(f"[{tokenizer.decode(t)}]" if mark else tokenizer.decode(t) for t, mark in zip(*each, strict=True))
+        "".join(
+            f"[{tokenizer.decode(t)}]" if mark else tokenizer.decode(t)
+            for t, mark in zip(each.ids, each.is_trained, strict=True)
+        )
         for each in sequences
     )
     return [text.replace("][", "") for text in texts]

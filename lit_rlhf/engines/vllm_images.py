@@ -1,0 +1,85 @@
+"""Prompts with images for vLLM, which runs the model's processor itself."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+from lit_rlhf.engines.base import Completion, Request, Sampling
+from lit_rlhf.engines.vllm_options import (
+    list_width,
+    read_experts,
+    read_kept,
+    read_output,
+    sampling_options,
+    to_completion,
+)
+from lit_rlhf.errors import EngineError, UsageError
+from lit_rlhf.host import ModelSource
+from lit_rlhf.images import ImageFile, MultimodalIds, images_of
+
+IMAGE_ROUTE = "/inference/v1/generate"  # /v1/completions takes no images, and a chat no token ids
+
+
+def image_arguments(source: ModelSource) -> dict[str, Any]:
+    """Of `vllm.LLM`."""
+    if source.processor is None:  # or a multimodal model needs its processor's files, and room for images
+        return {"language_model_only": True}
+    limits = {"image": source.processor.most_images, "video": 0, "audio": 0}
+    return {"limit_mm_per_prompt": limits, "mm_processor_kwargs": source.processor.args}
+
+
+def vllm_prompts(requests: Sequence[Request]) -> list[dict[str, Any]]:
+    decode = cache(ImageFile.decode)  # once for a group
+    return [
+        {"prompt_token_ids": list(ids.unexpanded), "multi_modal_data": {"image": list(map(decode, ids.images))}}
+        if isinstance(ids := request.prompt, MultimodalIds)
+        else {"prompt_token_ids": list(ids)}
+        for request in requests
+    ]
+
+
+def read_result(result: Any, request: Request, sampling: Sampling) -> Completion:
+    if images_of(request.prompt):
+        _require_same_prompt(request, result.prompt_token_ids)
+    return read_output(result, sampling)
+
+
+def _require_same_prompt(request: Request, theirs: Sequence[int]) -> None:
+    if list(theirs) != list(request.prompt):
+        raise EngineError(
+            f"vLLM made other tokens of {images_of(request.prompt)[0].origin} than the trainer, {len(theirs)} against "
+            f"{len(request.prompt)}. Its processor must have the same arguments. Or use TorchEngine."
+        )
+
+
+def require_image_server(url: str, model_config: Mapping[str, Any], source: ModelSource) -> None:
+    theirs, ours = (model_config.get("multimodal_config") or {}).get("mm_processor_kwargs"), source.processor.args
+    if (theirs or {}) != ours:
+        raise UsageError(
+            f"{url} must be started with --mm-processor-kwargs '{json.dumps(ours)}', as in processor_args."
+        )
+
+
+def image_request(request: Request, sampling: Sampling, url_of: Callable[[ImageFile], str]) -> dict[str, Any]:
+    """The body for `IMAGE_ROUTE`."""
+    assert isinstance(request.prompt, MultimodalIds)
+    return {
+        "token_ids": list(request.prompt.unexpanded),
+        "content_parts": [{"type": "image_url", "url": url_of(image)} for image in request.prompt.images],
+        "sampling_params": sampling_options(request, sampling),
+        "return_token_ids": True,
+    }
+
+
+def read_image_reply(reply: Any, request: Request, sampling: Sampling, may_abort: bool) -> Completion:
+    choice, width = reply["choices"][0], list_width(sampling)
+    steps = (choice["logprobs"] or {}).get("content") or []
+    done = to_completion(
+        choice["token_ids"] or [], [step["logprob"] for step in steps], choice["finish_reason"], may_abort
+    )
+    if done.ids:
+        _require_same_prompt(request, reply["prompt_token_ids"])
+    likeliest = [{each["token_id"]: each["logprob"] for each in step["top_logprobs"]} for step in steps if width]
+    return replace(done, kept=read_kept(likeliest, width), experts=read_experts(choice.get("routed_experts")))

@@ -5,8 +5,8 @@ outputs match the checkpoint's. It runs in one process, which holds the whole mo
 model.
 
 An export, like a run's `policy/`, keeps the class, tensor names and processor files of the model that the run began
-from, and the tensors that training never loads, such as a head for speculative decoding. Those are read from that
-model's own files. If they are gone, only the text model is written.
+from, and the tensors that training never loads, such as an unused vision tower or a head for speculative decoding.
+Those are read from that model's own files. If they are gone, only the text model is written.
 """
 
 import argparse

@@ -41,7 +41,7 @@ from lit_rlhf.sampling.shaping import Shaping
 from lit_rlhf.tools.environments import Factories
 from lit_rlhf.tools.functions import Tools
 from lit_rlhf.tools.toolbox import Toolbox
-from lit_rlhf.truncation import Truncation
+from lit_rlhf.truncation import TopKTopP
 
 ITERATIONS_WITHOUT_FILES = 100  # in an epoch
 _KEEPS_ENVIRONMENTS = (
@@ -190,9 +190,9 @@ class RolloutDataModule(LightningDataModule):
         self.prompts_per_iteration, self.samples_per_prompt = prompts_per_iteration, samples_per_prompt
 
         stops, self.keep_sampling_mask = settings.stop_strings(stop_strings), keep_sampling_mask
-        self.sampling = Sampling(max_new_tokens, frozenset(), stops, temperature, Truncation(top_p, top_k))
+        self.sampling = Sampling(max_new_tokens, frozenset(), stops, temperature, TopKTopP(top_p, top_k))
         self.val_sampling = settings.for_validation(
-            self.sampling, val_samples_per_prompt, val_temperature, Truncation(val_top_p, val_top_k), val_max_new_tokens
+            self.sampling, val_samples_per_prompt, val_temperature, TopKTopP(val_top_p, val_top_k), val_max_new_tokens
         )
         self.val_samples_per_prompt, self.val_pass_score = val_samples_per_prompt, val_pass_score
         self.engine, self._chooses_engine = engine or TorchEngine(), engine is None

@@ -15,7 +15,7 @@ from lit_rlhf.batch import TokenIds as TokenIds
 from lit_rlhf.errors import UsageError
 from lit_rlhf.images import ImageFile
 from lit_rlhf.parallel import ranks
-from lit_rlhf.truncation import Truncation
+from lit_rlhf.truncation import TopKTopP
 
 EXAMPLES = 32
 Messages = list[dict[str, Any]]
@@ -147,7 +147,7 @@ class Rollout:
     pass_score: float = 1.0  # in validation, the score from which a response passes
     max_new_tokens: int | None = None
     temperature: float = 1.0
-    truncation: Truncation = field(default_factory=Truncation)
+    truncation: TopKTopP = field(default_factory=TopKTopP)
     origin: Origin = field(default_factory=Origin)
     version: int = 0  # the updates so far, against which a token's staleness counts
     max_staleness: int | None = None  # None in a run that never samples ahead

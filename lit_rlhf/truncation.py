@@ -12,7 +12,7 @@ _WHOLE = 1 - 1e-4  # of the probability, less rounding
 
 
 @dataclass(frozen=True)
-class Truncation:
+class TopKTopP:
     top_p: float = 1.0
     top_k: int | None = None
     banned: tuple[int, ...] = field(default=(), repr=False)  # tokens that are never drawn: an image's placeholders
@@ -42,6 +42,9 @@ class Truncation:
             mass_above = ranked.cumsum(-1) - ranked
             ranked = ranked.masked_fill(mass_above >= self.top_p * ranked.sum(-1, keepdim=True), 0)
         return torch.zeros_like(probs).scatter_(-1, order, ranked)
+
+
+Truncation = TopKTopP  # the name that it was released under
 
 
 def list_kept(ids: Tensor, probs: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from lit_rlhf.engines.trainer_memory import TrainerMemory
 from lit_rlhf.errors import UsageError
 from lit_rlhf.host import Adapter, ModelSource, Weights
 from lit_rlhf.rollout import TokenIds
-from lit_rlhf.truncation import Truncation
+from lit_rlhf.truncation import TopKTopP
 
 FinishReason = Literal["stop", "length", "abort"]  # the last only from a feed, when the weights are to change
 
@@ -23,7 +23,7 @@ class Sampling:
     stop_ids: frozenset[int] = frozenset()
     stop_strings: tuple[str, ...] = ()
     temperature: float = 1.0  # 0 is greedy
-    truncation: Truncation = field(default_factory=Truncation)
+    truncation: TopKTopP = field(default_factory=TopKTopP)
     list_width: int = 0  # of `Completion.kept`; 0 if that is not wanted
 
 

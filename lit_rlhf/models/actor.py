@@ -18,7 +18,7 @@ from lit_rlhf.models.network import Network
 from lit_rlhf.models.packing import PROBE, Packing, agree, hidden_states
 from lit_rlhf.models.sampling_mask import SamplingMask
 from lit_rlhf.parallel.grid import ONE_PROCESS, Grid
-from lit_rlhf.truncation import Truncation
+from lit_rlhf.truncation import TopKTopP
 
 
 class Actor(Network):
@@ -48,7 +48,7 @@ class Actor(Network):
         sequences: Sequences,
         temperature: float = 1.0,
         reference: LazyLogits | None = None,
-        truncation: Truncation | None = None,
+        truncation: TopKTopP | None = None,
         lend_logits: bool = False,
     ) -> Any:
         """`TokenStats` of [B, T]; or, for a reference that lends them to an exact KL, its `LazyLogits`."""

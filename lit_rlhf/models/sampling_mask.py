@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lit_rlhf.parallel.transfer import indices
-from lit_rlhf.truncation import NO_TOKEN, Truncation
+from lit_rlhf.truncation import NO_TOKEN, TopKTopP
 
 _ROWS_AT_ONCE = 128  # ranking takes many times their memory
 
@@ -17,7 +17,7 @@ _ROWS_AT_ONCE = 128  # ranking takes many times their memory
 class SamplingMask:
     """For N drawn tokens. Where the sampler listed no set, top-k and top-p are applied to the trainer's logits."""
 
-    truncation: Truncation
+    truncation: TopKTopP
     drawn: Tensor  # [N]
     listed: Tensor | None = None  # [N, width] on the host, padded with NO_TOKEN
 

@@ -8,7 +8,7 @@ from lit_rlhf.engines import Completion, Sampling
 from lit_rlhf.errors import UsageError, warn
 from lit_rlhf.prompts.batches import TrainingBatches
 from lit_rlhf.rollout import TokenIds
-from lit_rlhf.truncation import Truncation
+from lit_rlhf.truncation import TopKTopP
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def cut_at_stop_string(completion: Completion, seam: int, sampling: Sampling, to
 
 
 def for_validation(
-    training: Sampling, samples: int, temperature: float | None, truncation: Truncation, max_new_tokens: int | None
+    training: Sampling, samples: int, temperature: float | None, truncation: TopKTopP, max_new_tokens: int | None
 ) -> Sampling:
     if temperature is None:
         temperature = training.temperature if samples > 1 else 0.0

@@ -15,7 +15,7 @@ from lit_rlhf.models.layout import Sequences
 from lit_rlhf.models.lora import Lora
 from lit_rlhf.parallel.grid import Grid
 from lit_rlhf.training.optimizers import adamw
-from lit_rlhf.truncation import Truncation
+from lit_rlhf.truncation import TopKTopP
 from tests.cluster.device import NAME, fake_cluster, fake_tensors, in_own_process
 from tests.cluster.networks import loss_of, probed, step, with_fake_weights
 
@@ -42,7 +42,7 @@ def score(actor):
     for name in POLICY_LOSSES:
         with torch.no_grad():
             reference = Unadapted(actor)(SEQUENCES, 0.7, lend_logits=True)
-        stats = actor(SEQUENCES, 0.7, reference, Truncation(0.9, 5))
+        stats = actor(SEQUENCES, 0.7, reference, TopKTopP(0.9, 5))
         old = stats.sampler_logprobs.detach()
         loss = Objective(name)(stats.logprobs, old, old, kl_penalty=stats.exact_kl)
         loss.value.backward()

@@ -6,7 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from lit_rlhf.models.head import LazyLogits, token_stats
 from lit_rlhf.models.sampling_mask import SamplingMask
-from lit_rlhf.truncation import NO_TOKEN, Truncation
+from lit_rlhf.truncation import NO_TOKEN, TopKTopP
 
 
 @pytest.mark.parametrize("cap", [None, 2.0])
@@ -43,7 +43,7 @@ def test_entropy_has_its_gradient():
     assert logits.grad[0].tolist() == pytest.approx([0.0206, -0.0206], abs=1e-4)
 
 
-@pytest.mark.parametrize("truncation", [None, Truncation(top_k=50)])
+@pytest.mark.parametrize("truncation", [None, TopKTopP(top_k=50)])
 def test_no_tensor_exceeds_one_chunk_of_logits(truncation):
     class Largest(TorchDispatchMode):
         size = 0
@@ -65,7 +65,7 @@ def test_no_tensor_exceeds_one_chunk_of_logits(truncation):
 
 def test_top_k_renormalises_only_the_samplers_logprob():
     logits = LazyLogits(torch.tensor([[0.5, 0.3, 0.2]]).log().requires_grad_())
-    stats = token_stats(logits, torch.tensor([0]), 8, mask=SamplingMask(Truncation(top_k=2), torch.tensor([0])))
+    stats = token_stats(logits, torch.tensor([0]), 8, mask=SamplingMask(TopKTopP(top_k=2), torch.tensor([0])))
 
     assert (stats.logprobs.exp().item(), stats.sampler_logprobs.exp().item()) == pytest.approx((0.5, 0.625))
 
@@ -73,7 +73,7 @@ def test_top_k_renormalises_only_the_samplers_logprob():
 @pytest.mark.parametrize("lists", [False, True])
 def test_under_a_mask_the_logprob_and_its_gradient_are_a_masked_log_softmaxs(lists):
     torch.manual_seed(0)
-    rows, truncation = 300, Truncation(0.8, 6)
+    rows, truncation = 300, TopKTopP(0.8, 6)
     factors = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in ((rows, 4), (11, 4), (11,))]
     logits, targets, mix = torch.nn.functional.linear(*factors) / 0.7, torch.randint(11, (rows,)), torch.randn(rows)
 
@@ -94,7 +94,7 @@ def test_under_a_mask_the_logprob_and_its_gradient_are_a_masked_log_softmaxs(lis
 
 def test_a_mask_that_the_trainer_finds_impossible_leaves_all_finite():
     logits, target = torch.tensor([[0.0, -500.0, -501.0]], requires_grad=True), torch.tensor([1])
-    mask = SamplingMask(Truncation(top_k=2), target, torch.tensor([[1, 2]]))
+    mask = SamplingMask(TopKTopP(top_k=2), target, torch.tensor([[1, 2]]))
     (logprob := token_stats(LazyLogits(logits), target, 8, mask=mask).sampler_logprobs).backward()
     assert logprob.isfinite() and logits.grad.isfinite().all()
 

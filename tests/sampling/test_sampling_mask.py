@@ -7,7 +7,7 @@ import torch
 from lightning.pytorch import Callback
 from transformers import AutoModelForCausalLM
 
-from lit_rlhf.truncation import NO_TOKEN, Truncation, list_kept
+from lit_rlhf.truncation import NO_TOKEN, TopKTopP, list_kept
 from tests.tiny import Gradients, variety
 
 REINFORCE = {"algorithm": "dr_grpo", "use_reference": False, "max_grad_norm": None, "micro_batch_tokens": 20}
@@ -16,12 +16,12 @@ REINFORCE = {"algorithm": "dr_grpo", "use_reference": False, "max_grad_norm": No
 @pytest.mark.parametrize(
     ("truncation", "vocabulary", "width"),
     [
-        (Truncation(), 16, 0),
-        (Truncation(0.9), 16, 16),
-        (Truncation(0.9), 150_000, 20),
-        (Truncation(0.9, 5), 150_000, 5),
-        (Truncation(top_k=20), 150_000, 20),
-        (Truncation(top_k=50), 150_000, 0),
+        (TopKTopP(), 16, 0),
+        (TopKTopP(0.9), 16, 16),
+        (TopKTopP(0.9), 150_000, 20),
+        (TopKTopP(0.9, 5), 150_000, 5),
+        (TopKTopP(top_k=20), 150_000, 20),
+        (TopKTopP(top_k=50), 150_000, 0),
     ],
     ids=str,
 )

@@ -8,7 +8,7 @@ from lit_rlhf.models.head import LazyLogits, token_stats
 from lit_rlhf.models.sampling_mask import SamplingMask
 from lit_rlhf.rollout import Origin
 from lit_rlhf.training.mismatch import MismatchAlarm
-from lit_rlhf.truncation import Truncation
+from lit_rlhf.truncation import TopKTopP
 
 
 def engine_kl(truncation, sampler, trainer):
@@ -23,8 +23,8 @@ def engine_kl(truncation, sampler, trainer):
 @pytest.mark.parametrize(
     ("truncation", "before", "after"),
     [
-        (Truncation(top_p=0.9), [0.9001, 0.09, 0.0099], [0.8999, 0.09, 0.0101]),
-        (Truncation(top_k=2), [0.4, 0.3001, 0.2999], [0.4, 0.2999, 0.3001]),
+        (TopKTopP(top_p=0.9), [0.9001, 0.09, 0.0099], [0.8999, 0.09, 0.0101]),
+        (TopKTopP(top_k=2), [0.4, 0.3001, 0.2999], [0.4, 0.2999, 0.3001]),
     ],
 )
 def test_under_overlap_a_tiny_step_that_changes_the_kept_tokens_is_no_alarm(truncation, before, after):
@@ -43,6 +43,6 @@ def test_under_overlap_a_tiny_step_that_changes_the_kept_tokens_is_no_alarm(trun
 @pytest.mark.parametrize(("lag", "limit"), [(1, 0.02), (4, 0.02 * 16), (6, 0.02 * 16), (7, 0.02 * 14**2)])
 def test_the_limit_follows_the_steps_that_the_sampler_lags_by(lag, limit):
     alarm, rollout = MismatchAlarm(None), SimpleNamespace(origin=Origin("E", is_stale=True, staleness=lag))
-    rollout.truncation = Truncation()
+    rollout.truncation = TopKTopP()
     alarm.step_kls.extend([0.1, *[0.0] * 4, *[0.001] * 4])
     assert alarm.allowance(rollout, torch.float32)[0] == pytest.approx(1e-4 + limit)

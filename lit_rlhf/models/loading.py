@@ -147,6 +147,8 @@ def load_model(
     with explained(source):
         name, loader = merged(source).name if weights is None else None, model_class(auto_class, source, config)
     options: dict[str, Any] = {"dtype": torch.float32, "trust_remote_code": source.trust_remote_code}
+    # Newer transformers would swap in the hub's kernels at each switch between train and eval, and drop our forwards.
+    options["use_kernels"] = False
     is_staged = grid.is_sharded and ranks.world_size() > 1
     if is_staged or weights is not None:
         skeleton = load_skeleton(source, auto_class, config)

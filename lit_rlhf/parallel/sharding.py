@@ -33,7 +33,7 @@ def place(
         return
     if grid.cpu_offload:
         _take_share_of_cores()
-    remaining, options = dict(tensor_plan or {}), _fsdp_options(grid)
+    remaining = dict(tensor_plan or {})
     experts = {part: style for part, style in (expert_plan or {}).items() if part not in absent}
     if expert_plan:
         _ = grid.expert_mesh  # a collective, which a stage of dense layers must join too
@@ -51,7 +51,8 @@ def place(
             parallelize_module(layer, grid.tensor_mesh, remaining.pop(layer), src_data_rank=None)
         for part in [part for part in group.modules() if part in experts]:
             _shard_experts(part, experts.pop(part), grid)
-        fully_shard(group, **options)
+        # To cast the root's inputs, FSDP2 would rebuild them token by token, without their images and routing.
+        fully_shard(group, **_fsdp_options(grid, casts_inputs=group is not root))
 
 
 def expert_shard_dim(weight: Tensor, expert_size: int, shard_size: int) -> int:

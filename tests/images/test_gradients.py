@@ -98,6 +98,9 @@ def on_two_ranks(folder, models, rows):
     results["tensor parallel"] = measure(folder / "tensor", models["two key heads"], rows, True, **split)
     split = {"devices": 2, "strategy": ShardedStrategy(expert_parallel_size=2)}
     results["expert parallel"] = measure(folder / "experts", models["mixture"], rows, False, **split)
+    data = {"train_files": rows, "rewards": [variety], "samples_per_prompt": 3}
+    half = Run(folder / "half", models["mixture"], {}, data, max_steps=1, devices=2, precision="bf16-mixed")
+    assert ranks.rank() or abs(half.column("kl/engine")[0]) < 2e-3  # without its images, the trainer is 0.02 off
     report(folder, results)
 
 

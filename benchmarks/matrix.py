@@ -10,7 +10,8 @@ import random
 import shutil
 import traceback
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +22,9 @@ from safetensors.torch import load_file
 from lit_rlhf.algorithms.presets import ALGORITHMS
 from lit_rlhf.events import Event
 from tests.engines.server import KEY_VARIABLE, serve
+from tests.images.vlms import build_vlm, mixed_rows
 from tests.parallel.launch import command, finish, fork
-from tests.tiny import PROMPTS, ROOT, build_model, read_jsonl, read_metrics
+from tests.tiny import PROMPTS, ROOT, build_model, read_jsonl, read_metrics, write_jsonl
 
 Case = Mapping[str, str]  # a level for each feature
 Pair = frozenset[tuple[str, str]]
@@ -56,6 +58,7 @@ def preset(name: str) -> dict[str, Any]:
 # For each feature, the config of each of its levels. The first is the plainest.
 FEATURES: dict[str, dict[str, dict[str, Any]]] = {
     "algorithm": {name: {"model": {"algorithm": name}} for name in ALGORITHMS},
+    "model": {"dense": {}, "mixture": {}, "images": {}},
     "engine": {
         "torch": engine("TorchEngine"),
         "vllm": engine("VLLMEngine"),
@@ -69,6 +72,7 @@ FEATURES: dict[str, dict[str, dict[str, Any]]] = {
         "tensor": two_ranks(tensor_parallel_size=2),
         "sequence": two_ranks(sequence_parallel_size=2),
         "pipeline": two_ranks(pipeline_parallel_size=2),
+        "experts": two_ranks(expert_parallel_size=2),
         "offload": two_ranks(cpu_offload=True),
     },
     "weights": {"whole": {}, "lora": {"model": {"lora_rank": 2}}},
@@ -107,6 +111,7 @@ FEATURES: dict[str, dict[str, dict[str, Any]]] = {
         "exact": {"model": {"kl_in": "loss", "kl_estimator": "exact", "kl_coef": 0.05}},
         "no_reference": {"model": {"use_reference": False}},
     },
+    "teacher": {"no_teacher": {}, "teacher": {"model": {"teacher_coef": 0.5}}},  # the policy's own start
     "memory": {"ample": {}, "tight": {"model": {"micro_batch_tokens": 24, "gradient_checkpointing": True}}},
 }
 PLAINEST = {feature: next(iter(levels)) for feature, levels in FEATURES.items()}
@@ -115,6 +120,8 @@ PLAINEST = {feature: next(iter(levels)) for feature, levels in FEATURES.items()}
 REFUSED: list[tuple[Case, str]] = [
     ({"precision": "bf16-true"}, "trainer.precision"),
     ({"engine": "split_vllm", "ranks": "one"}, "tensor_parallel_size"),
+    *(({"ranks": "experts", "model": model}, "expert_parallel_size") for model in ("dense", "images")),
+    *(({"ranks": split, "model": "images"}, f"{split}_parallel_size") for split in ("sequence", "pipeline")),
     ({"callbacks": "resetting", "weights": "lora"}, "lora_rank"),
     *(
         ({"callbacks": stack, "kl": "no_reference"}, "use_reference")
@@ -157,21 +164,27 @@ def working_cases(seed: int, features: Mapping[str, Any] = FEATURES) -> Iterator
         yield PLAINEST | case
 
 
-def build_policy(folder: Path) -> str:
-    """A Llama that vLLM can run and two ranks can split."""
+def build_policies(folder: Path) -> dict[str, str]:
+    """For each level of `model`, one that vLLM can run and two ranks can split. The last has its rows beside it."""
     shape = {"hidden_size": 64, "head_dim": 32, "num_key_value_heads": 2, "max_position_embeddings": 128}
-    return build_model(folder, "llama", num_hidden_layers=1, **shape)
+    policies = {
+        "dense": build_model(folder / "dense", "llama", num_hidden_layers=2, **shape),
+        "mixture": build_model(folder / "mixture", "qwen3_moe", moe_intermediate_size=32, **shape),
+        "images": build_vlm(folder / "images", "idefics3", num_key_value_heads=2),
+    }
+    write_jsonl(folder / "images/rows.jsonl", mixed_rows(folder / "images"))
+    return policies
 
 
 @dataclass(frozen=True)
 class Bench:
-    policy: str
-    server_url: str | None = None
+    policies: Mapping[str, str]
+    server_urls: Mapping[str, str] = field(default_factory=dict)  # also by model
 
     def check_works(self, case: Case, folder: Path) -> None:
         unbroken = self._finished(case, folder / "unbroken")
         assert max(row.get("kl/step", 0) for row in unbroken.rows) > 0, "it learnt nothing"
-        start = load_file(f"{self.policy}/model.safetensors")
+        start = load_file(f"{self.policies[case['model']]}/model.safetensors")
         assert unbroken.weights.keys() == start.keys()
         assert all(weight.dtype == torch.float32 and weight.isfinite().all() for weight in unbroken.weights.values())
         restored = [Event(**event).restored_step for event in unbroken.events if event["step"] == ITERATIONS]
@@ -202,6 +215,8 @@ class Bench:
         if case["engine"] == "server":  # its last digits depend on which requests arrive together
             for row in resumed.rows + rest:
                 del row["kl/engine"]
+        for row in resumed.rows + rest if case["resume"] == "resized" else ():
+            row.pop("experts/max_rank_load", None)
         if case["resume"] == "in_place":
             torch.testing.assert_close(resumed.rows, rest, atol=0, rtol=0)
             assert resumed.events == [event for event in unbroken.events if event["step"] > SAVED_AT]
@@ -224,23 +239,25 @@ class Bench:
     def _fit(self, case: Case, run: Path, *flags: str) -> tuple[list[int | None], str]:
         run.parent.mkdir(parents=True, exist_ok=True)
         arguments = [f"--trainer.default_root_dir={run}", *flags]
-        configs = {"base": self._base_config()} | {name: FEATURES[name][level] for name, level in case.items()}
+        configs = {"base": self._base_config(case)} | {name: FEATURES[name][level] for name, level in case.items()}
         for name, config in configs.items():
             if config:
                 (file := Path(f"{run}.{name}.yaml")).write_text(yaml.safe_dump(config))
                 arguments.append(f"--config={file}")
         if case["engine"] in ("server", "overlap"):
-            arguments.append(f"--data.engine.urls={self.server_url}")
+            arguments.append(f"--data.engine.urls={self.server_urls[case['model']]}")
         ranks = 1 if case["ranks"] == "one" else 2
         codes = finish(fork(command, "fit", *arguments, ranks=ranks, log=f"{run}.log"), seconds=400)
         return codes, "".join(Path(f"{run}.log.{rank}").read_text() for rank in reversed(range(ranks)))
 
-    def _base_config(self) -> dict[str, Any]:
+    def _base_config(self, case: Case) -> dict[str, Any]:
+        policy = self.policies[case["model"]]
+        rows = f"{policy}/rows.jsonl" if case["model"] == "images" else PROMPTS
         batch = {"prompts_per_iteration": 3, "samples_per_prompt": 3, "max_new_tokens": 6, "temperature": 0.8}
         rewards = [instance("FunctionReward", function="benchmarks.matrix.parity")]
         return {
-            "model": {"policy": self.policy, "actor_lr": 3e-4},
-            "data": {"train_files": PROMPTS, "val_files": PROMPTS, "rewards": rewards} | batch,
+            "model": {"policy": policy, "actor_lr": 3e-4, "teacher": policy if case["teacher"] == "teacher" else None},
+            "data": {"train_files": rows, "val_files": rows, "rewards": rewards} | batch,
             "trainer": {"max_steps": ITERATIONS, "val_check_interval": 2, "accelerator": "cpu"},
             "checkpoint_every": SAVED_AT,
         }
@@ -261,9 +278,13 @@ class Outcome:
 
 def run_all(folder: Path, seed: int) -> int:
     """Prints a line for each case, and returns how many failed."""
-    policy, failures = build_policy(folder / "policy"), 0
-    with serve(policy, folder / "server.log") as server:
-        bench = Bench(policy, server.url)
+    policies, failures = build_policies(folder / "policies"), 0
+    with ExitStack() as servers:
+        started = {
+            name: serve(policy, folder / f"{name}.log", flags=["--enable-scale-out"])
+            for name, policy in policies.items()
+        }
+        bench = Bench(policies, {name: servers.enter_context(server).url for name, server in started.items()})
         jobs = [(bench.check_refused, *each) for each in REFUSED]
         jobs += [(bench.check_works, case) for case in working_cases(seed)]
         for check, case, *name in jobs:

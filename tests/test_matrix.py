@@ -4,11 +4,13 @@ import itertools
 
 import pytest
 
-from benchmarks.matrix import FEATURES, REFUSED, Bench, build_policy, is_refused, pairs, working_cases
+from benchmarks.matrix import FEATURES, PLAINEST, REFUSED, Bench, build_policies, is_refused, pairs, working_cases
 
 SLICE = {
     "algorithm": ["ppo", "grpo"],
-    "ranks": ["one", "fsdp"],
+    "model": ["dense", "mixture", "images"],
+    "ranks": ["one", "fsdp", "experts"],
+    "teacher": ["no_teacher", "teacher"],
     "weights": ["whole", "lora"],
     "callbacks": ["steering"],
     "resume": ["in_place", "resized"],
@@ -22,7 +24,7 @@ def name(case):
 
 @pytest.fixture(scope="module")
 def bench(tmp_path_factory):
-    return Bench(build_policy(tmp_path_factory.mktemp("policy")))
+    return Bench(build_policies(tmp_path_factory.mktemp("policy")))
 
 
 def test_the_cases_hold_every_pair_that_is_not_refused():
@@ -35,7 +37,14 @@ def test_the_cases_hold_every_pair_that_is_not_refused():
     assert cases == list(working_cases(seed=0)) != list(working_cases(seed=1))
 
 
-@pytest.mark.parametrize("case", list(working_cases(0, SLICE)), ids=name)
+# Validation must leave the trainer's arithmetic as it was, and FSDP2 must not rebuild a micro-batch to cast it.
+KNOWN_TRAPS = [
+    PLAINEST | {"resume": "in_place"},
+    PLAINEST | {"model": "mixture", "ranks": "fsdp", "precision": "bf16-mixed"},
+]
+
+
+@pytest.mark.parametrize("case", [*working_cases(0, SLICE), *KNOWN_TRAPS], ids=name)
 def test_features_work_together(bench, tmp_path, case):
     bench.check_works(case, tmp_path)
 

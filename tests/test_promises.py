@@ -3,13 +3,19 @@
 import importlib
 import inspect
 import shutil
+from pathlib import Path
+from types import SimpleNamespace
 
+import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
+from lit_rlhf import RLHFModule, RolloutDataModule
 from lit_rlhf.cli import COMMANDS, main
 from lit_rlhf.cli.options import CHECK_OPTIONS, RUN_OPTIONS
-from tests.tiny import ROOT, read_jsonl, read_metrics
+from lit_rlhf.parallel.checkpoints import read_trainer_state
+from tests.tiny import ROOT, read_jsonl, read_metrics, variety
 
 RECORD = ROOT / "tests/data/public_names.txt"
 PACKAGES = ["lit_rlhf", *(f"lit_rlhf.{name}" for name in ("callbacks", "conditions", "engines", "rewards"))]
@@ -62,6 +68,44 @@ def test_a_run_stored_in_format_1_exports_reports_and_resumes(tmp_path, monkeypa
     assert [{name: row[name] for name in before[0]} for row in old] == before
     assert read_jsonl("run/events.jsonl")[: len(events)] == events != []
     assert float(new["kl/ref"]) != 0 and float(new["actor/lr"]) < 0.01  # the weights, and the callbacks' cuts
+
+
+@pytest.mark.parametrize("name", ["sft", "reward", "dpo", "mixture", "images"])
+def test_a_stored_run_of_each_kind_exports_reports_and_resumes(tmp_path, monkeypatch, name):
+    """The last two are of GRPO: with its experts over two ranks, and with LoRA. Each has two iterations."""
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests/data/format_1_tasks", tmp_path / "stored"))
+    run, before = f"runs/{name}", read_metrics(f"runs/{name}")
+    result = "reward_model" if name == "reward" else "policy"
+    stored = load_file(f"{run}/{result}/model.safetensors")
+
+    assert (
+        main(
+            ["export", run, "exported", "--base", f"models/{name}"] if name == "images" else ["export", run, "exported"]
+        )
+        == 0
+    )
+    torch.testing.assert_close(load_file("exported/model.safetensors"), stored, atol=1e-6, rtol=0)
+    assert main(["report", run]) == 0
+
+    flags = ["--ckpt_path=last", "--trainer.max_steps=3", "--trainer.devices=1", "--trainer.strategy=auto"]
+    assert main(["fit", f"--config={run}/config.yaml", *flags]) == 0
+    *old, new = read_metrics(run)
+    assert [{column: row[column] for column in before[0]} for row in old] == before and new["step"] == "3"
+    resumed = load_file(f"{run}/{result}/model.safetensors")
+    assert any(not torch.equal(resumed[weight], stored[weight]) for weight in stored)
+
+
+def test_a_resume_finds_the_stored_prompts_and_sampling_unchanged(monkeypatch):
+    monkeypatch.chdir(ROOT / "tests/data/format_1_tasks")
+    stored = read_trainer_state(Path("runs/mixture/checkpoints/step_000002"))["RolloutDataModule"]["lab"]["setting"]
+    module = RLHFModule("models/mixture", "grpo")
+    data = RolloutDataModule("data/prompts.jsonl", None, [variety], 2, 3, max_new_tokens=6)
+    monkeypatch.setenv("PL_GLOBAL_SEED", "0")
+    data.trainer = SimpleNamespace(
+        lightning_module=module, strategy=SimpleNamespace(root_device=torch.device("cpu")), world_size=1
+    )
+    data.setup("fit")
+    assert data.lab.state_dict()["setting"]["prompts"] == stored["prompts"]
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields, replace
+from pathlib import Path
 from typing import Any
 
 from lit_rlhf.causes.estimates import average, finite
@@ -80,7 +81,10 @@ class Archive:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        batches = [Batch(step, list(map(_loaded, texts)), merit) for step, texts, merit in state["batches"]]
+        batches = [
+            Batch(step, list(filter(_has_its_images, map(_loaded, texts))), merit)
+            for step, texts, merit in state["batches"]
+        ]
         vars(self).update({name: [batches[at] for at in places] for name, places in state["parts"].items()})
 
 
@@ -95,6 +99,11 @@ def prompts(batches: Iterable[Batch]) -> list[Prompt]:
 
 def _merit(batches: Sequence[Batch]) -> float:
     return average(finite(batch.merit for batch in batches) or [-math.inf])
+
+
+def _has_its_images(scored: Scored) -> bool:
+    """The data may have moved since the checkpoint."""
+    return all(Path(image.path).is_file() for image in scored.sample.prompt.images)
 
 
 def _dumped(scored: Scored) -> str | None:

@@ -58,7 +58,7 @@ def _split_layers(backbone: PreTrainedModel) -> dict[str, tuple[nn.Module, str]]
     by_parent: dict[str, dict[str, str]] = defaultdict(dict)
     for name in names:
         # Plans number no layer. They may name the embedding too, which FSDP2 alone shards here.
-        pattern = re.sub(r"\.\d+\.", ".*.", name).removeprefix("language_model.")
+        pattern = re.sub(r"\.\d+\.", ".*.", name).removeprefix("language_model.").removeprefix("text_model.")
         if "*" in pattern and pattern in entries:
             by_parent[name.rpartition(".")[0]][name] = entries[pattern]
 

@@ -164,7 +164,8 @@ class Experiments:
                 validation.mix.configured,
             ),
         }
-        return {name: zlib.crc32(ascii(part).encode()) for name, part in parts.items()}
+        texts = {name: ascii(part).replace("TopKTopP(", "Truncation(") for name, part in parts.items()}  # as stored
+        return {name: zlib.crc32(text.encode()) for name, text in texts.items()}
 
 
 def _described(recipe: Recipe) -> tuple[Any, ...]:

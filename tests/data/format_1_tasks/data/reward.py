@@ -1,0 +1,2 @@
+def variety(response):
+    return len(set(response)) / 6

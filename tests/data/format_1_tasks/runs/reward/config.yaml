@@ -1,0 +1,90 @@
+seed_everything: 0
+trainer:
+  accelerator: auto
+  strategy: auto
+  devices: auto
+  num_nodes: 1
+  precision: null
+  logger: null
+  callbacks: []
+  fast_dev_run: false
+  max_epochs: null
+  min_epochs: null
+  max_steps: 2
+  min_steps: null
+  max_time: null
+  limit_train_batches: null
+  limit_val_batches: null
+  limit_test_batches: null
+  limit_predict_batches: null
+  overfit_batches: 0.0
+  val_check_interval: 20
+  check_val_every_n_epoch: null
+  num_sanity_val_steps: -1
+  log_every_n_steps: 1
+  enable_checkpointing: null
+  enable_progress_bar: null
+  enable_model_summary: false
+  accumulate_grad_batches: 1
+  gradient_clip_val: null
+  gradient_clip_algorithm: null
+  deterministic: null
+  benchmark: null
+  inference_mode: false
+  use_distributed_sampler: true
+  profiler: null
+  detect_anomaly: false
+  barebones: false
+  plugins: null
+  sync_batchnorm: false
+  reload_dataloaders_every_n_epochs: 0
+  default_root_dir: runs/reward
+  enable_autolog_hparams: false
+  model_registry: null
+model:
+  policy: models/text
+  margin: 0.0
+  centring_coef: 0.0
+  lr: 0.001
+  lr_schedule: constant
+  lr_warmup_iterations: 0
+  final_lr_factor: 0.0
+  adam_betas:
+  - 0.9
+  - 0.999
+  weight_decay: 0.0
+  max_grad_norm: 1.0
+  micro_batch_tokens: null
+  logit_chunk_tokens: null
+  gradient_checkpointing: false
+  compile: false
+  lora_rank: null
+  lora_alpha: null
+  lora_targets: null
+  trust_remote_code: false
+  train_vision_tower: false
+data:
+  train_files:
+  - data/pairs.jsonl
+  val_files: null
+  batch_size: 4
+  chosen_column: null
+  rejected_column: null
+  max_tokens: null
+  overlong_rows: drop
+  chat: null
+  system_prompt: null
+  chat_template: null
+  chat_template_args: null
+  shuffle: true
+  prompt_column: null
+  file_encoding: null
+  image_column: null
+  processor_args: null
+task: reward
+ckpt_path: null
+checkpoint_every: 50
+keep_checkpoints: 2
+save_rollouts: true
+lift_remedies: false
+import_from: .

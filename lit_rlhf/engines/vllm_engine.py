@@ -23,6 +23,7 @@ from lit_rlhf.engines.vllm_options import (
     automatic_share,
     forget_import_errors,
     require_vllm,
+    return_experts_on_every_rank,
     sampling_params,
 )
 from lit_rlhf.errors import EngineError, UsageError, first_line, require_between, require_choice, require_positive
@@ -284,6 +285,8 @@ def _build(arguments: dict[str, Any], device: torch.device) -> Any:
         with isolate_rng(), exact_products():
             from vllm import LLM
 
+            if arguments.get("enable_return_routed_experts"):
+                return_experts_on_every_rank()
             return LLM(**arguments)
     except (ValueError, TypeError, RuntimeError, AssertionError) as error:
         raise UsageError(f"vLLM did not start: {' '.join(str(error).split()):.500}") from error

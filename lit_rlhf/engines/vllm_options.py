@@ -8,6 +8,7 @@ import traceback
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from importlib.util import find_spec
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -119,6 +120,13 @@ def read_output(result: Any, sampling: Sampling) -> Completion:
     likeliest = [{token: each.logprob for token, each in step.items()} for step in output.logprobs] if width else []
     done = to_completion(output.token_ids, logprobs, output.finish_reason)
     return replace(done, kept=read_kept(likeliest, width), experts=read_experts(output.routed_experts))
+
+
+def return_experts_on_every_rank() -> None:
+    """vLLM keeps them only on an engine's first rank. Here each rank has a scheduler, which fails without them."""
+    from vllm.distributed.aux_output_connector import worker
+
+    worker.get_tp_group = lambda: SimpleNamespace(is_first_rank=True)
 
 
 def read_experts(routed: np.ndarray | str | None) -> Tensor | None:

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
-from lit_rlhf.errors import UsageError
+from lit_rlhf.errors import UsageError, warn
 from lit_rlhf.models.experts import count_of, experts_for_a_token, stacked_experts, takes_choices
 from lit_rlhf.models.layout import Layout, Sequences
 from lit_rlhf.parallel.transfer import to_device
@@ -61,8 +61,9 @@ class Routers:
         return cls(model) if _blocks(model) and experts_for_a_token(model.config) else None
 
     def blank(self, tokens: int) -> Tensor:
-        """Choices for tokens whose output nothing reads. [tokens, layers, k]"""
-        return torch.arange(self.for_a_token, dtype=self.dtype, device="cpu").repeat(tokens, len(self.layers), 1)
+        """Choices for tokens whose output nothing reads, far apart so that no one rank gets all. [tokens, layers, k]"""
+        spread = torch.arange(self.for_a_token, device="cpu") * self.experts // self.for_a_token
+        return spread.to(self.dtype).repeat(tokens, len(self.layers), 1)
 
     @contextmanager
     def following(self, sequences: Sequences, lay_out: Callable[[Sequences], Layout]) -> Iterator[None]:
@@ -123,8 +124,11 @@ class Routers:
 
     def _require_obedience(self, done: _Pass) -> None:
         """Only once, as the host waits for it. A layer that routes by the token's id has nothing to replay."""
-        assert done.dictated is not None
-        for layer in () if self._has_obeyed else done.overruled:
+        if self._has_obeyed or done.dictated is None:
+            return
+        if done.chosen and not done.overruled:
+            warn(f"routing_replay has no effect on {self.kind}, whose routers do not rank the experts alone.")
+        for layer in done.overruled:
             if not torch.equal(done.chosen[layer].sort().values, done.dictated[:, layer].sort().values):
                 raise UsageError(f"routing_replay must be none for {self.kind}, whose routers do not follow it.")
         self._has_obeyed = True
@@ -134,6 +138,8 @@ def replay_obstacle(model: PreTrainedModel) -> str | None:
     """For a mixture. One on the meta device will do."""
     if not (blocks := _blocks(model)) or not experts_for_a_token(model.config):
         return "its experts have code of their own"
+    if getattr(model.config.get_text_config(), "loop_num_passes", 1) > 1:
+        return "some of its layers run several times, each with other experts"
     kinds = {type(part) for block, _ in blocks.values() for part in (block, *block.children())}
     return None if any(".topk(" in inspect.getsource(kind) for kind in kinds) else "its routers take no top-k"
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from lightning.pytorch import Callback
-from transformers import AutoModelForCausalLM
+from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM
 
 from lit_rlhf import RLHFModule, UsageError
 from lit_rlhf.engines import Completion, TorchEngine
@@ -17,7 +17,7 @@ from lit_rlhf.host import ModelSource
 from lit_rlhf.models.actor import Actor
 from lit_rlhf.models.experts import stacked_experts
 from lit_rlhf.models.packing import Packing
-from lit_rlhf.models.routing import Routing
+from lit_rlhf.models.routing import Routers, Routing, replay_obstacle
 from lit_rlhf.parallel.grid import Grid
 from lit_rlhf.training.expert_load import expert_metrics
 from tests.models.test_actor import BATCH
@@ -212,3 +212,26 @@ def test_a_model_that_cannot_replay_is_named_without_its_weights(tmp_path, tiny)
         RLHFModule(policy).plan_rollouts(4, 1)
     with pytest.warns(UserWarning, match="routing_replay has no effect, as llama has no experts"):
         assert not RLHFModule(tiny("llama"), routing_replay="sampler").plan_rollouts(4, 1).needs_experts
+
+
+def test_a_router_that_may_skip_the_experts_is_named(tmp_path, monkeypatch):
+    sizes = {"num_layers": 1, "ffn_hidden_size": 16, "expert_ffn_hidden_size": 16, "moe_topk": 2, "zero_expert_num": 2}
+    latent = {name: size for name, size in ODD_ARCHITECTURES["deepseek_v3"].items() if name != "num_hidden_layers"}
+    monkeypatch.setitem(ODD_ARCHITECTURES, "longcat_flash", latent | sizes)
+    actor = Actor(ModelSource(build_model(tmp_path, "longcat_flash")))
+    actor.watch_routers()
+    actor(routed := replace(BATCH, routing=Routing(actor.routers)))
+    with pytest.warns(UserWarning, match="routing_replay has no effect on longcat_flash"):
+        actor(routed)
+
+
+@pytest.mark.skipif("inkling2_loop_text" not in CONFIG_MAPPING, reason="needs a newer transformers")
+def test_layers_that_run_several_times_cannot_replay():
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model("inkling2_loop_text"))
+    assert "run several times" in replay_obstacle(model)
+
+
+def test_padding_is_spread_over_the_ranks_of_expert_parallel(tiny):
+    routers = Routers(AutoModelForCausalLM.from_pretrained(tiny("deepseek_v3")))
+    assert routers.blank(1).tolist() == [[[0, 4], [0, 4]]]

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 IMAGE_MARK = "<image>"  # stands in a prompt's text for each image, as in verl
 MAX_PIXELS = 80_000_000
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
+_ORIENTATION, _SIDEWAYS = 0x0112, (5, 6, 7, 8)  # an EXIF tag, and its values that swap the sides
 _LAST_BYTES = {"PNG": b"IEND\xaeB`\x82", "JPEG": b"\xff\xd9", "GIF": b";"}
 
 
@@ -28,12 +29,15 @@ class ImageFile(NamedTuple):
     @classmethod
     def checked(cls, path: str, origin: str) -> Self:
         """From its header. Only one that does not end as its format should is decoded, to see if it was cut off."""
-        with opened(path, f"{origin}: the image {path}") as image, Path(path).open("rb") as file:
+        with opened(path, f"{origin}: the image {path:.300}") as image, Path(path).open("rb") as file:
+            is_sideways = "exif" in image.info and image.getexif().get(_ORIENTATION) in _SIDEWAYS
+            width, height = image.size[::-1] if is_sideways else image.size
             ending = _LAST_BYTES.get(image.format or "", b"")
             file.seek(-len(ending), os.SEEK_END)
             if file.read() != ending:
+                image.draft(None, (1, 1))  # many phones append to their photos, which are quicker to decode small
                 image.load()
-            return cls(path, origin, *image.size)
+            return cls(path, origin, width, height)
 
     def decode(self) -> "Image":
         with opened(self.path, f"{self.origin}: the image {self.path}") as image:

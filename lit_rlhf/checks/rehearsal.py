@@ -19,8 +19,8 @@ from lit_rlhf.callbacks import Rollback, StabilityCallback
 from lit_rlhf.callbacks.base import for_task
 from lit_rlhf.checks.fitting import gib
 from lit_rlhf.checks.observer import ITERATION, Observer
-from lit_rlhf.checks.overview import measured_prompts, spread_over
-from lit_rlhf.checks.rows import MEASURED_ROWS
+from lit_rlhf.checks.overview import measured_prompts
+from lit_rlhf.checks.rows import measured_rows
 from lit_rlhf.checks.setup import Data, Module
 from lit_rlhf.datamodule import RolloutDataModule
 from lit_rlhf.errors import UsageError, first_line
@@ -102,7 +102,7 @@ class Rehearsal:
             by_length = sorted(measured_prompts(data), key=lambda p: -len(p.ids))
             data.sampling = replace(data.sampling, stop_ids=frozenset(), stop_strings=())
         else:
-            encode, rows = data.encoder, spread_over(data.train_batches.prompts, MEASURED_ROWS)
+            encode, rows = data.encoder, measured_rows(data)
             by_length = sorted(rows, key=lambda row: -sum(len(each.ids) for each in encode(row)))
         size, kind = data.train_batches.size, type(data.train_batches)
         data.train_batches = kind(list(islice(cycle(by_length), size)) * 2, size, seed=0, shuffle=False)

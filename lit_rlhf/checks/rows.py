@@ -6,14 +6,26 @@ from itertools import groupby
 from lightning.pytorch import Trainer
 
 from lit_rlhf.checks.memory import estimate_memory
-from lit_rlhf.checks.overview import SHOWN_CHARACTERS, configured_iterations, histogram, spread_over
+from lit_rlhf.checks.overview import (
+    MEASURED_WITH_IMAGES,
+    SHOWN_CHARACTERS,
+    configured_iterations,
+    histogram,
+    spread_over,
+)
 from lit_rlhf.checks.setup import Setup
 from lit_rlhf.data.datamodules import SupervisedDataModule
 from lit_rlhf.modules.supervised import SupervisedModule
 from lit_rlhf.report.words import counted, shortened
+from lit_rlhf.rollout import Prompt
 
 MEASURED_ROWS = 2000
 HIGH_LR = {"sft": 1e-3, "reward": 1e-3, "dpo": 1e-4}  # for whole weights
+
+
+def measured_rows(data: SupervisedDataModule) -> list[Prompt]:
+    has_images = data.encoder.turns.prompts.require_processor().most_images
+    return spread_over(data.train_batches.prompts, MEASURED_WITH_IMAGES if has_images else MEASURED_ROWS)
 
 
 def first_row(data: SupervisedDataModule) -> list[str]:
@@ -34,7 +46,7 @@ def first_row(data: SupervisedDataModule) -> list[str]:
 
 def row_lengths(data: SupervisedDataModule) -> list[str]:
     rows = data.train_batches.prompts
-    lengths = [max(len(each.ids) for each in data.encoder(row)) for row in spread_over(rows, MEASURED_ROWS)]
+    lengths = [max(len(each.ids) for each in data.encoder(row)) for row in measured_rows(data)]
     return histogram(lengths, len(rows), len(data.val_batches.prompts))
 
 

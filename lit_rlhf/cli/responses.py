@@ -1,5 +1,6 @@
 """Reads a file of responses for `lit-rlhf score`."""
 
+from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from lit_rlhf.errors import UsageError, suggest
 from lit_rlhf.prompts.columns import usual_ground_truth
 from lit_rlhf.prompts.files import read_rows
+from lit_rlhf.prompts.image_column import RowImages
 from lit_rlhf.prompts.rows import PROMPT_COLUMNS, plain_name
 from lit_rlhf.reasoning import with_think_tags
 
@@ -42,7 +44,9 @@ def _sample(origin: str, row: dict[str, Any]) -> SimpleNamespace:
     if not isinstance(response, str | int | float):
         raise UsageError(f"{origin}: the response must be text, not {response!r:.40}.")
     truth = usual_ground_truth(origin, row)
-    prompt = SimpleNamespace(content=content, ground_truth=truth, columns=row, origin=origin, ids=())
+    prompt = SimpleNamespace(content=content, ground_truth=truth, columns=row, origin=origin, ids=(), images=())
+    with suppress(UsageError):  # most rewards never look at them
+        prompt.images = RowImages(dict(row), origin).unchecked()
     truncated = str(row.get("truncated")).lower() in ("true", "1")  # a CSV file's cells are text
     tagged = with_think_tags(str(response), content if isinstance(content, str) else "")
     no_tokens = {"response_ids": (), "own_tokens": (), "from_policy": None, "turns": 1}

@@ -80,14 +80,17 @@ class Screening:
     def _bound(self, record: Record) -> float:
         parts: list[Part] = [record.content, *record.ground_truth]
         messages = [message for part in parts if not isinstance(part, str) for message in part]
-        if record.images or record.columns["template"] or any(len(message) > 2 for message in messages):
+        if record.columns["template"] or any(len(message) > 2 for message in messages):
             return math.inf  # tools and their calls, which a template spells out
+        prompts = self.encoder.turns.prompts
+        if record.images and len(record.images) > prompts.require_processor().most_images:
+            return math.inf  # the processor learns of them as they are tokenised
         roles = tuple(message["role"] for message in messages)
         if roles not in self._frames:  # this also shows whether the template takes these roles
             prompt, *responses = ("a " if isinstance(p, str) else [m | {"content": "a"} for m in p] for p in parts)
             frame = self.encoder.uncut(Prompt(prompt, responses, record.columns, record.origin))
             self._frames[roles] = max(len(each.ids) for each in frame) + SEAM * (len(roles) + 1)
-        return self._frames[roles] + len(_text(record).encode())
+        return self._frames[roles] + len(_text(record).encode()) + prompts.most_image_tokens(record.images)
 
     def _note(self, problem: str, record: Record) -> None:
         self._counts[problem] += 1

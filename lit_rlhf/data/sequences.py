@@ -15,6 +15,7 @@ from lit_rlhf.models.loading import pad_token_id
 from lit_rlhf.parallel import ranks
 from lit_rlhf.parallel.stopwatch import Stopwatch
 from lit_rlhf.prompts.encoding import RefusedChatError
+from lit_rlhf.prompts.image_column import count_marks
 from lit_rlhf.rollout import Prompt
 from lit_rlhf.supervised_batch import SupervisedBatch
 
@@ -53,7 +54,8 @@ class RowEncoder:
         if (largest := max(each.ids.max() for each in sequences)) >= (vocabulary := self.turns.prompts.vocabulary):
             raise UsageError(f"{row.origin} has the token id {largest}, but the model embeds only {vocabulary}.")
         if (processor := self.turns.prompts.processor) is not None and not row.images:
-            processor.require_no_placeholder(np.concatenate([each.ids for each in sequences]), row.origin)
+            ids = np.concatenate([each.ids for each in sequences])
+            processor.check_text_row(ids, count_marks(row.content), row.origin)
         return sequences
 
     def __call__(self, row: Prompt) -> list[Tokenised]:

@@ -130,7 +130,7 @@ class VLLMEngine(StreamingEngine):
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
         self.wake()
-        prompts = vllm_prompts(requests)
+        prompts = list(vllm_prompts(requests))
         options = [sampling_params(request, sampling) for request in requests]
         results = self.llm.generate(prompts, options, use_tqdm=False, lora_request=self._lora()) if prompts else []
         return [read_result(result, request, sampling) for request, result in zip(requests, results, strict=True)]

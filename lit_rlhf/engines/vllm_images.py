@@ -1,9 +1,9 @@
 """Prompts with images for vLLM, which runs the model's processor itself."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import lru_cache
 from typing import Any
 
 from lit_rlhf.engines.base import Completion, Request, Sampling
@@ -30,14 +30,14 @@ def image_arguments(source: ModelSource) -> dict[str, Any]:
     return {"limit_mm_per_prompt": limits, "mm_processor_kwargs": source.processor.args}
 
 
-def vllm_prompts(requests: Sequence[Request]) -> list[dict[str, Any]]:
-    decode = cache(ImageFile.decode)  # once for a group
-    return [
-        {"prompt_token_ids": list(ids.unexpanded), "multi_modal_data": {"image": list(map(decode, ids.images))}}
-        if isinstance(ids := request.prompt, MultimodalIds)
-        else {"prompt_token_ids": list(ids)}
-        for request in requests
-    ]
+def vllm_prompts(requests: Sequence[Request]) -> Iterator[dict[str, Any]]:
+    """One at a time, as a batch's photos take gigabytes. Neighbours in a group share theirs."""
+    decode = lru_cache(1)(lambda images: list(map(ImageFile.decode, images)))
+    for ids in (request.prompt for request in requests):
+        if isinstance(ids, MultimodalIds):
+            yield {"prompt_token_ids": list(ids.unexpanded), "multi_modal_data": {"image": decode(ids.images)}}
+        else:
+            yield {"prompt_token_ids": list(ids)}
 
 
 def read_result(result: Any, request: Request, sampling: Sampling) -> Completion:

@@ -13,7 +13,13 @@ from pathlib import Path
 import torch
 from filelock import FileLock
 from huggingface_hub import cached_assets_path
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+)
 from transformers.utils import cached_file
 
 from lit_rlhf.errors import UsageError
@@ -86,7 +92,10 @@ def _stamp(source: ModelSource, base: ModelSource) -> bytes:
 def _merge(source: ModelSource, base: ModelSource, names: set[str], folder: Path) -> None:
     from peft import PeftModel, get_peft_model_state_dict
 
-    kind = AutoModelForImageTextToText if any(".language_model." in name for name in names) else AutoModelForCausalLM
+    config = type(AutoConfig.from_pretrained(base.name, trust_remote_code=base.trust_remote_code))
+    has_no_text_half = config in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and config not in MODEL_FOR_CAUSAL_LM_MAPPING
+    is_whole = has_no_text_half or any(".language_model." in name for name in names)
+    kind = AutoModelForImageTextToText if is_whole else AutoModelForCausalLM
     with torch.random.fork_rng(devices=[]):  # a run must not depend on whether the merge was there already
         model = kind.from_pretrained(base.name, dtype=torch.float32, trust_remote_code=base.trust_remote_code)
         adapted = PeftModel.from_pretrained(model, source.name, torch_device="cpu")

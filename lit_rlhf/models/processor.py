@@ -3,6 +3,7 @@
 import math
 from collections import OrderedDict
 from collections.abc import Callable, Container, Hashable, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from threading import Lock
@@ -15,15 +16,16 @@ from torch.utils._pytree import tree_leaves
 from transformers import PROCESSOR_MAPPING, AutoProcessor
 from transformers.utils import is_torchvision_available
 
-from lit_rlhf.errors import UsageError, first_line, suggest, warn_idle
+from lit_rlhf.errors import UsageError, first_line, suggest, warn, warn_idle
 from lit_rlhf.host import ImageHost, ModelSource
-from lit_rlhf.images import ImageFile, MultimodalIds
+from lit_rlhf.images import IMAGE_MARK, ImageFile, MultimodalIds
 from lit_rlhf.models.adapter_source import holder_of, optional_file
 from lit_rlhf.models.loading import explained, load_config, takes_images
 
 CACHE_BYTES = 2 * 2**30  # of the host's memory, on each rank
 EXACT_SIZES = 8  # of images, after which their tokens are estimated from a larger size
 _SIZE_STEP = 2**0.25
+_NAME_THE_COLUMN = "If its images are in another column than `images` or `image`, name that with data.image_column."
 
 
 class Processor:
@@ -35,6 +37,7 @@ class Processor:
         self.fast_paths: dict[str, str] = {}  # by model, what its probe found
         self.most_images = 0  # in any row that was read
         self._lengths: dict[tuple[int, int], int] = {}
+        self._has_warned = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Processor, (self.source, self.args), {"most_images": self.most_images}
@@ -93,13 +96,15 @@ class Processor:
         config = load_config(self.source)
         return getattr(config, "image_token_id", None) if takes_images(config) else None
 
-    def require_no_placeholder(self, ids: Container[int], origin: str) -> None:
-        """For a row without images."""
-        if self.placeholder_id is not None and self.placeholder_id in ids:
-            raise UsageError(
-                f"{origin} has the model's placeholder for an image, but no image. "
-                "If its images are in another column than `images` or `image`, name that with data.image_column."
-            )
+    def check_text_row(self, ids: Container[int], marks: int, origin: str) -> None:
+        """For a row without images, which should ask for none."""
+        if self.placeholder_id is None:
+            return
+        if self.placeholder_id in ids:
+            raise UsageError(f"{origin} has the model's placeholder for an image, but no image. {_NAME_THE_COLUMN}")
+        if marks and not self._has_warned:
+            self._has_warned = True
+            warn(f"{origin} has {IMAGE_MARK} but no image, so the model reads that as text. {_NAME_THE_COLUMN}")
 
     @cached_property
     def reserved_ids(self) -> tuple[int, ...]:
@@ -111,11 +116,9 @@ class Processor:
 
     def __call__(self, text: str, pictures: Sequence[Image.Image], origin: str) -> dict[str, Tensor]:
         """The model's inputs for one sequence."""
-        options = {name: value for name, value in self.args.items() if name in _call_options(self.own)}
+        options = self._options | {"add_special_tokens": False, "return_tensors": "pt"}
         try:
-            return dict(
-                self.own(text=[text], images=[list(pictures)], add_special_tokens=False, return_tensors="pt", **options)
-            )
+            return dict(self.own(text=[text], images=[list(pictures)], **options))
         except (ValueError, TypeError, RuntimeError, ArithmeticError) as error:
             raise UsageError(f"{origin}: {type(self.own).__name__} refuses it: {first_line(error)}") from error
 
@@ -158,13 +161,24 @@ class Processor:
         if size in self._lengths or len(self._lengths) < EXACT_SIZES:
             return self._length(size, image.origin)
         width, height = (math.ceil(_SIZE_STEP ** math.ceil(math.log(side, _SIZE_STEP))) for side in size)
-        tokens = self._length((width, height), image.origin)
+        # Where the number of tiles follows the shape, the larger image may have fewer.
+        tokens = max(self._length((width, height), image.origin), self._placeholders(*size))
         return tokens + math.ceil(3 * math.sqrt(tokens))  # rounding can cost the larger one a row and a column
 
     def save(self, folder: Path) -> None:
         """With `args` applied, so that the result sees images as it did in training."""
         self.own.image_processor.save_pretrained(folder)
         self.own.save_pretrained(folder)
+
+    @cached_property
+    def _options(self) -> dict[str, Any]:
+        return {name: value for name, value in self.args.items() if name in _call_options(self.own)}
+
+    def _placeholders(self, width: int, height: int) -> int:
+        """By the processor's own arithmetic, which leaves out the tokens around them. 0 if it has none."""
+        with suppress(AttributeError, TypeError, ValueError, LookupError):
+            return self.own._get_num_multimodal_tokens([(height, width)], **self._options).num_image_tokens[0]
+        return 0
 
     def _length(self, size: tuple[int, int], origin: str) -> int:
         if size not in self._lengths:

@@ -1,6 +1,8 @@
 """Finds the fastest way in which a model computes, on prompts with images, what its plain forward pass does."""
 
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -27,7 +29,7 @@ def probe_vision(vision: Vision, packing: Packing) -> Packing:
     """`packing` is what the model takes for text. Networks of one source share the result."""
     paths, name = vision.processor.fast_paths, vision.source.name
     if name not in paths:
-        with tempfile.TemporaryDirectory() as folder:
+        with tempfile.TemporaryDirectory() as folder, _exact_convolutions():
             paths[name] = _fastest_path(vision, packing, _draw(Path(folder)))
         if paths[name] == PLAIN or (paths[name] == PADDED and packing.longest):
             warn(_SLOWER[paths[name]].format(vision.backbone.config.model_type))
@@ -36,6 +38,17 @@ def probe_vision(vision: Vision, packing: Packing) -> Packing:
     return replace(
         packing, longest=0, takes_segments=False, takes_padding=packing.takes_padding and paths[name] != PLAIN
     )
+
+
+@contextmanager
+def _exact_convolutions() -> Iterator[None]:
+    """A tower begins with one, which cuDNN may round to TF32 for one number of images and not for another."""
+    convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
+    before, convolutions.fp32_precision = convolutions.fp32_precision, "ieee"
+    try:
+        yield
+    finally:
+        convolutions.fp32_precision = before
 
 
 def _fastest_path(vision: Vision, packing: Packing, images: list[ImageFile]) -> str:

@@ -75,7 +75,7 @@ class PromptEncoder:
                     "Its tokenizer was extended without it."
                 )
             if self.processor is not None and not prompt.images:
-                self.processor.require_no_placeholder(ids, prompt.origin)
+                self.processor.check_text_row(ids, count_marks(prompt.content), prompt.origin)
             encoded.append(replace(prompt, ids=tuple(ids)))
         return encoded
 

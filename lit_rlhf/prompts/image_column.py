@@ -21,8 +21,11 @@ Content = str | list[dict[str, Any]]
 
 _IMAGE_PARTS = ("image", "image_url", "input_image")
 _SOURCE_KEYS = ("bytes", "image", "image_url", "path", "url", "base64")
+_BASE64_STARTS = ("/9j/", "iVBORw0KGg", "R0lGOD", "UklGR")  # of JPEG, PNG, GIF and WebP
+_ADDRESS_STARTS = ("http://", "https://", "s3://", "gs://", "hdfs://")
+_IMAGE_STARTS = ("data:image/", "file://", "{'bytes':", "[{'bytes':", *_BASE64_STARTS, *_ADDRESS_STARTS)
 _IMAGE_NAME = re.compile(
-    r"\Adata:image/|\.(png|jpe?g|webp|gif|bmp|tiff?|avif|p[bgp]m|heic|svg)(\?.*)?\Z", re.IGNORECASE
+    r"""\.(png|jpe?g|jfif|webp|gif|bmp|tiff?|avif|p[bgp]m|hei[cf]|svg)(\Z|[?"',;\]])""", re.IGNORECASE
 )
 # Until `place` has run, private characters hold the number of a part that brought its own image.
 _MARKS = re.compile(f"{IMAGE_MARK}|\ue001(\\d+)\ue002")
@@ -41,7 +44,7 @@ class RowImages:
             cells = [cell for cell in _as_list(row[name]) if not _is_empty(cell)]
             # A column `image` may as well name containers.
             if isinstance(column, str) or any(map(self._is_image, cells)):
-                self.in_column += cells
+                self.in_column = self.in_column or cells  # as in TRL, `images` goes before `image`
                 del row[name]
             self.has_column |= name not in row or not cells
 
@@ -61,6 +64,10 @@ class RowImages:
         sources = [self.in_parts[int(number)] if number else next(waiting) for number in found]
         return list(map(_with_plain_marks, contents)), tuple(map(self._file, sources))
 
+    def unchecked(self) -> tuple[ImageFile, ...]:
+        """Those in the column, whether or not their files are there."""
+        return tuple(ImageFile(self._location(cell), self.origin) for cell in self.in_column)
+
     def _with_marks(self, message: Any) -> Any:
         if not _has_image_parts(message):
             return message
@@ -76,16 +83,21 @@ class RowImages:
 
     def _is_image(self, cell: Any) -> bool:
         if isinstance(cell, str):
-            return bool(_IMAGE_NAME.search(cell.strip())) or any(map(os.path.isfile, self._places(cell)))
+            if (cell := cell.strip()).startswith(_IMAGE_STARTS) or _IMAGE_NAME.search(cell):
+                return True
+            return any(map(os.path.isfile, self._places(cell)))
         if isinstance(cell, Mapping):
             return any(key in cell for key in _SOURCE_KEYS)
-        return isinstance(cell, bytes | os.PathLike) or hasattr(cell, "getpixel")
+        return isinstance(cell, bytes | os.PathLike) or hasattr(cell, "getpixel") or getattr(cell, "ndim", 0) > 1
 
     def _file(self, source: Any) -> ImageFile:
+        return ImageFile.checked(self._location(source), self.origin)
+
+    def _location(self, source: Any) -> str:
         key = None
         while isinstance(source, Mapping) and (key := next((k for k in _SOURCE_KEYS if source.get(k)), None)):
             source = source[key]
-        if isinstance(source, str) and (key == "base64" or source.startswith("data:")):
+        if isinstance(source, str) and (key == "base64" or source.startswith(("data:", *_BASE64_STARTS))):
             try:
                 source = base64.b64decode(source.rpartition(",")[2])
             except (binascii.Error, ValueError) as error:
@@ -94,14 +106,17 @@ class RowImages:
             as_viewed(source).save(file := io.BytesIO(), "png", compress_level=1)
             source = file.getvalue()
         if isinstance(source, bytes):
-            return ImageFile.checked(_stored(source, self.origin), self.origin)
+            return _stored(source, self.origin)
         if not isinstance(source, str | os.PathLike):
             raise UsageError(f"{self.origin}: an image must be a path, bytes or a PIL image, not {source!r:.60}.")
-        return ImageFile.checked(self._path(os.fspath(source)), self.origin)
+        return self._path(os.fspath(source))
 
     def _path(self, name: str) -> str:
-        if name.startswith(("http://", "https://")):
-            raise UsageError(f"{self.origin}: the image {name:.200} is an address. Download it, and give its path.")
+        if name.startswith(_ADDRESS_STARTS):
+            raise UsageError(
+                f"{self.origin}: the image {name:.200} is an address. Download it and give its path, "
+                "or set data.image_column to false for a run on text."
+            )
         places = self._places(name)
         existing = list(filter(os.path.isfile, places)) or places[:1]
         if len(existing) > 1 and not Path(existing[0]).samefile(existing[1]):
@@ -135,11 +150,12 @@ def mismatch(origin: str, marks: int, images: int) -> UsageError:
 @lru_cache(maxsize=256)
 def _image_columns(names: tuple[Any, ...], column: str | bool | None) -> list[str]:
     wanted = (plain_name(column),) if isinstance(column, str) else () if column is False else IMAGE_COLUMNS
-    return [name for name in names if isinstance(name, str) and plain_name(name) in wanted]
+    return [name for each in wanted for name in names if isinstance(name, str) and plain_name(name) == each]
 
 
 def _as_list(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, list | tuple) else [value]
+    is_array = getattr(value, "ndim", None) == 1  # which is what pandas makes of a list
+    return list(value) if is_array or isinstance(value, list | tuple) else [value]
 
 
 def _is_empty(cell: Any) -> bool:

@@ -3,13 +3,14 @@
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from lit_rlhf.errors import UsageError, first_line
 from lit_rlhf.prompts.rows import MAX_NESTING, MAX_ROW_SIZE, Row, require_shallow, too_deep, too_large
 
-_BATCH = 1024
+_BATCH, _BATCH_BYTES = 1024, 2**25  # rows with images take megabytes each
 _COLON = re.compile(r":(?![^\[]*\])")  # but not that of train[:100]
 _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 
@@ -20,7 +21,9 @@ def read_parquet(path: Path) -> Iterator[Row]:
 
     try:
         with pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
-            yield from _arrow_rows(file.iter_batches(_BATCH, use_threads=False), str(path))
+            groups = map(file.metadata.row_group, range(file.num_row_groups))
+            size = min((_rows_at_once(group.num_rows, group.total_byte_size) for group in groups), default=_BATCH)
+            yield from _arrow_rows(file.iter_batches(size, use_threads=False), str(path))
     except (pyarrow.ArrowException, OverflowError, UnicodeError) as error:
         raise UsageError(f"{path} is not a readable parquet file: {first_line(error)}") from error
 
@@ -93,9 +96,18 @@ def _plain_rows(rows: Iterable[Any], name: str) -> Iterator[Row]:
         yield origin, dict(row)
 
 
+def _rows_at_once(rows: int, size: int) -> int:
+    return min(max(rows * _BATCH_BYTES // size, 1), _BATCH) if rows and size else _BATCH
+
+
+def _slices(batch: Any) -> Iterator[Any]:
+    step = _rows_at_once(len(batch), batch.nbytes)
+    return (batch.slice(start, step) for start in range(0, len(batch), step))
+
+
 def _arrow_rows(batches: Iterable[Any], name: str) -> Iterator[Row]:
     first = 1
-    for batch in batches:
+    for batch in chain.from_iterable(map(_slices, batches)):
         _require_limits(batch, name, first)
         names, encoded = batch.schema.names, [column for column in batch.schema if _holds_json(column.type)]
         for number, cells in enumerate(zip(*(column.to_pylist() for column in batch.columns), strict=True), first):

@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import replace
-from functools import cache
+from functools import cache, cached_property
 from typing import TYPE_CHECKING, Any
 
 from lit_rlhf.images import ImageFile
@@ -30,6 +30,26 @@ _VERL_NAMES = ("solution_str", "data_source", "ground_truth", "extra_info")
 _BATCH_NAMES = {"completions", "completion_ids", "solution_strs", "environments"}
 _IMAGE_NAMES = ("images", "image")
 _TRL_LOGGERS = ("log_metric", "log_extra")
+
+
+class _ImageColumn(Sequence[Any]):
+    """`images` or `image` of a batch. It is decoded when it is read, which most functions with `**kwargs` never do."""
+
+    def __init__(self, name: str, samples: Sequence[Sample]) -> None:
+        self._name, self._files = name, [sample.prompt.images for sample in samples]
+
+    def __len__(self) -> int:
+        return len(self._files)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._cells[index]
+
+    @cached_property
+    def _cells(self) -> list[Any]:
+        decode = cache(ImageFile.decode)  # once for a group
+        if self._name == "image":
+            return [decode(files[0]) if files else None for files in self._files]
+        return [list(map(decode, files)) for files in self._files]
 
 
 class Signature:
@@ -56,23 +76,17 @@ class Signature:
         is_trl = self.takes_more and not self.is_verl
         return self.has_environments and self.takes_batch and (is_trl or "environments" in self.names)
 
-    @property
-    def takes_images(self) -> bool:
-        is_trl = self.takes_batch and self.takes_more and not self.is_verl
-        return self.has_images and (is_trl or not self.names.isdisjoint(_IMAGE_NAMES))
-
     def offers(self, samples: Sequence[Sample], progress: Progress) -> list[dict[str, Any]]:
         """All that each call could take: one call for each sample, or one for them all."""
         columns = self.columns | dict.fromkeys(name for sample in samples for name in sample.prompt.columns)
         rows = [self._row(sample, columns) for sample in samples]
-        if self.takes_images:
-            decode = cache(ImageFile.decode)  # once for a group
-            for row, sample in zip(rows, samples, strict=True):
-                pictures = list(map(decode, sample.prompt.images))
-                row |= {"images": pictures, "image": pictures[0] if pictures else None}
+        images = {name: _ImageColumn(name, samples) for name in _IMAGE_NAMES if self.has_images}
+        for name in self.names & images.keys():
+            for row, cell in zip(rows, images.pop(name), strict=True):
+                row[name] = cell
         if not self.takes_batch:
             return [row | {"trainer_state": progress} for row in rows]
-        batch: dict[str, Any] = {name: [row[name] for row in rows] for name in rows[0]}
+        batch: dict[str, Any] = {name: [row[name] for row in rows] for name in rows[0]} | images
         batch |= {plural: batch[name] for name, plural in _PLURALS.items() if name in batch and plural not in columns}
         batch["completions"] = [_completion(sample) for sample in samples]
         batch["completion_ids"] = batch["response_ids"]

@@ -213,6 +213,8 @@ class Episode:
 
     def _add(self, ids: TokenIds) -> TokenIds:
         """Gives those that had room."""
+        if not set(self._sampling.truncation.banned).isdisjoint(ids):
+            raise UsageError("it added an image, or the model's placeholder for one. Only the prompt can hold images.")
         self._truncated |= len(ids) > self.tokens_left
         ids = ids[: self.tokens_left]
         self._extend(ids, None)

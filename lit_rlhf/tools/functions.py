@@ -103,5 +103,5 @@ def as_text(result: Any) -> str:
         if all(isinstance(part.get("text"), str) for part in result):
             return "".join(part["text"] for part in result)
         if any(part["type"] == "image" for part in result):
-            raise UsageError("it gave an image, and the policy reads only text")
+            raise UsageError("it gave an image, and the policy reads only text from a tool")
     return str(result)

@@ -47,16 +47,20 @@ class ImageFile(NamedTuple):
 class MultimodalIds(tuple[int, ...]):
     """A prompt's token ids, with the images that its placeholders stand for.
 
-    Two are equal only if their images are, so whatever shares equal prompts shares the right ones.
+    Two are equal only if their images are, so whatever shares equal prompts shares the right ones. `images` has no
+    default, so code that rebuilds any tuple from its items fails, and does not drop them.
     """
 
     images: tuple[ImageFile, ...]
     unexpanded: tuple[int, ...]  # with one token for each image, which is what vLLM takes
 
-    def __new__(cls, ids: Iterable[int], images: Iterable[ImageFile] = (), unexpanded: Iterable[int] = ()) -> Self:
+    def __new__(cls, ids: Iterable[int], images: Iterable[ImageFile], unexpanded: Iterable[int] = ()) -> Self:
         self = super().__new__(cls, ids)
         self.images, self.unexpanded = tuple(images), tuple(unexpanded)
         return self
+
+    def __getnewargs__(self) -> tuple[Any, ...]:
+        return tuple(self), self.images
 
     def __add__(self, more: Any) -> "MultimodalIds":
         return MultimodalIds((*self, *more), self.images, (*self.unexpanded, *more))

@@ -1,5 +1,6 @@
 """A vision-language model's own processor, which turns images into placeholder tokens and pixels."""
 
+import inspect
 import math
 from collections import OrderedDict
 from collections.abc import Callable, Container, Hashable, Mapping, Sequence
@@ -73,7 +74,7 @@ class Processor:
         )
         with explained(source):
             kind = PROCESSOR_MAPPING.get(type(config), None)
-            needs_no_video = kind and "video_processor" in kind.get_attributes() and not is_torchvision_available()
+            needs_no_video = kind and not is_torchvision_available() and _has_optional_video(kind)
             loader = _without_video(kind) if needs_no_video else AutoProcessor
             own = loader.from_pretrained(holder.name, trust_remote_code=source.trust_remote_code, **self.args)
         if not (hasattr(own, "image_processor") and getattr(own, "image_token", None)):
@@ -217,6 +218,11 @@ def _bytes(value: Any) -> int:
 
 def _call_options(processor: Any) -> Mapping[str, Any]:
     return getattr(processor.image_processor.valid_kwargs, "__annotations__", {})
+
+
+def _has_optional_video(kind: Any) -> bool:
+    parameter = inspect.signature(kind.__init__).parameters.get("video_processor")
+    return parameter is not None and parameter.default is None
 
 
 def _without_video(kind: Any) -> Any:

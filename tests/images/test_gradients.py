@@ -17,6 +17,7 @@ from tests.tiny import Run, variety
 
 PATHS = dict.fromkeys(FAMILIES, PACKED) | {"gemma3": PADDED, "qwen3_5": PADDED}
 ON_RANKS = [("idefics3", False), ("idefics3", True), ("qwen2_5_vl", True), ("qwen3_vl", False), ("gemma3", True)]
+IN_HALF_PRECISION = [("qwen2_5_vl", False), ("gemma3", True)]
 
 
 class Measures(Callback):
@@ -101,6 +102,9 @@ def on_two_ranks(folder, models, rows):
     data = {"train_files": rows, "rewards": [variety], "samples_per_prompt": 3}
     half = Run(folder / "half", models["mixture"], {}, data, max_steps=1, devices=2, precision="bf16-mixed")
     assert ranks.rank() or abs(half.column("kl/engine")[0]) < 2e-3  # without its images, the trainer is 0.02 off
+    mixed = {"devices": 2, "precision": "bf16-mixed"}
+    for kind, trains in IN_HALF_PRECISION:
+        results[kind, "bf16"] = measure(folder / f"{kind}-half", models[kind], rows, trains, "ppo", **mixed)
     report(folder, results)
 
 
@@ -108,6 +112,9 @@ def test_on_two_ranks(tmp_path, vlm, rows):
     models = {kind: vlm(kind) for kind, _ in ON_RANKS} | {"two key heads": vlm("qwen2_5_vl", num_key_value_heads=2)}
     models["mixture"] = vlm("qwen3_vl_moe")
     for results in on_ranks(on_two_ranks, tmp_path, models, rows):
+        for kind, _ in IN_HALF_PRECISION:
+            found = results.pop((kind, "bf16"))
+            assert found["logprobs"] < 0.1 and found["gradients"] < 0.1 and found["engine"] < 1e-3, found
         assert len(results) == len(ON_RANKS) + 3
         for found in results.values():
             assert_agrees(found)

@@ -184,5 +184,7 @@ def test_ids_are_equal_only_with_their_images():
     first, second = (MultimodalIds((1, 2), [ImageFile(name, "")], (1,)) for name in "ab")
     assert len({first, second, (1, 2), pickle.loads(pickle.dumps(first))}) == 3
     assert first != second and (1, 2) != first  # noqa: SIM300
+    with pytest.raises(TypeError):
+        type(first)(iter(first))  # as torch and Lightning copy a batch
     longer = first + (3,)  # noqa: RUF005
     assert (tuple(longer), longer.images, longer.unexpanded) == ((1, 2, 3), first.images, (1, 3))

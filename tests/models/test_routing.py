@@ -220,6 +220,8 @@ def test_a_router_that_may_skip_the_experts_is_named(tmp_path, monkeypatch):
     monkeypatch.setitem(ODD_ARCHITECTURES, "longcat_flash", latent | sizes)
     actor = Actor(ModelSource(build_model(tmp_path, "longcat_flash")))
     actor.watch_routers()
+    if actor.routers is None:
+        pytest.skip("in this transformers its experts have code of their own, which is named earlier")
     actor(routed := replace(BATCH, routing=Routing(actor.routers)))
     with pytest.warns(UserWarning, match="routing_replay has no effect on longcat_flash"):
         actor(routed)

@@ -1,5 +1,6 @@
 """How the ranks divide a model and its work among them."""
 
+import math
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from datetime import timedelta
@@ -103,12 +104,19 @@ class Grid:
         return plain if self.splits_models else self
 
     def from_stage(self, stage: int, tensor: Tensor) -> Tensor:
-        """That stage's tensor, on all. Of the others' only the shape and the type count."""
+        """The tensor that all of that stage's ranks have, on all. Of the others' only the shape and the type count.
+
+        Each rank passes on one slice, so the slow links between stages carry the tensor once, not once for each rank.
+        """
+        group, count = self._stage_group, tensor.numel()
+        slices = torch.empty(group.size(), math.ceil(count / group.size()), dtype=tensor.dtype, device=self.device)
+        own, whole = slices[group.rank()], slices.flatten()[:count].view(tensor.shape)
+        if stage == self.stage:
+            whole.copy_(tensor)
+        dist.broadcast(own, group=self.pipeline_group, group_src=stage)
         if stage != self.stage:
-            tensor = torch.empty(tensor.shape, dtype=tensor.dtype, device=self.device)
-        tensor = tensor.to(self.device).contiguous()
-        dist.broadcast(tensor, group=self.pipeline_group, group_src=stage)
-        return tensor
+            dist.all_gather(list(slices), own.clone(), group=group)
+        return whole
 
     def sum_over_stages(self, tensor: Tensor) -> Tensor:
         total = tensor.to(self.device, copy=True)
@@ -154,6 +162,10 @@ class Grid:
     @property
     def _stage_size(self) -> int:
         return ranks.world_size() // self.pipeline_size
+
+    @cached_property
+    def _stage_group(self) -> dist.ProcessGroup:
+        return self._mesh(stage=self.pipeline_size, member=self._stage_size).get_group("member")
 
     @cached_property
     def _by_weights(self) -> DeviceMesh:

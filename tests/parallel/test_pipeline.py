@@ -50,11 +50,13 @@ WORK = {
     "padded rows": ("rl", "bloom", PPO),
     "experts, one micro-batch": ("rl", "qwen3_moe", {"algorithm": "grpo"}),
     "a stage with nothing to train": ("sft", "lfm2", SMALL | {"lora_rank": 2, "lora_targets": ["q_proj"]}),
+    "teacher and top-p": ("rl", "llama", GRPO | {"teacher": "qwen2"}),
     "DPO": ("dpo", "qwen3", SMALL),
     "reward model": ("reward", "gpt2", SMALL),
 }
 CASES = [(layout, work) for layout in MAIN for work in ("PPO", "GRPO", "SFT")]
-CASES += [("2 stages", work) for work in list(WORK)[3:]]
+CASES += [("2 stages", work) for work in list(WORK)[3:] if work != "teacher and top-p"]
+CASES += [("2 stages × 2 shards", "teacher and top-p")]
 CASES += [("2 stages × sequence", "exact KL"), ("2 stages × 2 copies", "SFT")]
 RESUMED = {"model": PPO, "data": WARM, "checkpoint_every": 2, "max_steps": 3}
 
@@ -70,6 +72,8 @@ def gradients(folder, models, work, *callbacks, sampler="float32", **trainer):
     run, data = functools.partial(TaskRun, task), {"train_files": rows(task, 16), "batch_size": 16}
     if task == "rl":
         run, data = Run, WARM | {"engine": TorchEngine(dtype=sampler)}
+    if "teacher" in model:
+        model, data = model | {"teacher": models[model["teacher"]]}, data | {"top_p": 0.8}
     run(
         folder,
         models[architecture],
@@ -123,6 +127,15 @@ def bytes_held(run):
     return sum(local(tensor.detach()).untyped_storage().nbytes() for tensor in tensors)
 
 
+def traffic(run):
+    """The numbers that this rank sends to other stages or gets from them, as a share of the weights sent."""
+    with patch("torch.distributed.broadcast", wraps=torch.distributed.broadcast) as broadcast:
+        total = sum(tensor.numel() for _, tensor in run.module.policy_weights().live())
+    odd = run.module.grid.from_stage(1, torch.arange(7.0) * run.module.grid.stage)
+    assert odd.tolist() == list(range(7))
+    return sum(call.args[0].numel() for call in broadcast.call_args_list) / total
+
+
 def on_each_rank(folder, models, layout, elsewhere):
     """`elsewhere` is a checkpoint of one process."""
     results, loading_whole = {}, patch("lit_rlhf.models.loading._staging", lambda kind, mesh: kind)
@@ -132,6 +145,7 @@ def on_each_rank(folder, models, layout, elsewhere):
         with nullcontext() if layout == "2 stages" else loading_whole:
             run = rolled_back(folder / "PPO", models, recorder, **on(layout))
         results |= {"PPO": recorder.updates[:2], "weights": run.weights(), "held": bytes_held(run)}
+        results["traffic"] = traffic(run)
     with loading_whole:
         for work in (work for each, work in CASES if each == layout and work not in results):
             results[work] = gradients(folder / work, models, work, **on(layout))
@@ -150,8 +164,9 @@ def on_each_rank(folder, models, layout, elsewhere):
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
     deep = {"num_hidden_layers": 5, "num_key_value_heads": 2}
-    settings = {"qwen3": deep, "llama": deep}
-    names = {architecture for _, architecture, _ in WORK.values()}
+    teacher = {"num_hidden_layers": 3, "hidden_size": 48, "tie_word_embeddings": True}  # of another shape
+    settings = {"qwen3": deep, "llama": deep, "qwen2": teacher}
+    names = {architecture for _, architecture, _ in WORK.values()} | settings.keys()
     return {name: build_model(tmp_path_factory.mktemp(name), name, **settings.get(name, {})) for name in names}
 
 
@@ -195,6 +210,7 @@ def numbers(folder):
     return [{name: float(value) for name, value in row.items() if value} for row in table]
 
 
+@pytest.mark.filterwarnings("ignore:With top_p")
 @pytest.mark.parametrize(("layout", "work"), CASES)
 def test_stages_change_neither_gradient_nor_metrics(launched, alone, layout, work):
     (folder, results), expected = launched(layout), alone(work)
@@ -254,6 +270,11 @@ def test_a_checkpoint_of_one_process_resumes_on_stages(launched, alone):
 def test_no_rank_of_four_holds_more_than_two_fifths(launched, alone):
     held = [result["held"] for result in launched("4 stages")[1]]
     assert sum(held) == alone("PPO").held and max(held) <= 0.4 * alone("PPO").held
+
+
+@pytest.mark.parametrize("layout", ["2 stages × 2 shards", "2 stages × tensor"])
+def test_the_weights_cross_between_stages_once_however_many_ranks_a_stage_has(launched, layout):
+    assert [result["traffic"] for result in launched(layout)[1]] == [0.5] * 4
 
 
 def test_the_layers_go_where_there_are_fewest_weights():

@@ -1,10 +1,12 @@
 import functools
 import itertools
+import os
 
 import pytest
 import torch
 import transformers
 
+from lit_rlhf.engines.vllm_options import vllm_is_installed
 from lit_rlhf.errors import UsageWarning
 from lit_rlhf.parallel.grid import ONE_PROCESS, activate
 from tests.parallel.launch import share_cores_calmly
@@ -14,6 +16,18 @@ from tests.tiny import ROOT, Run, build_model
 torch.set_num_threads(1)
 share_cores_calmly()  # the ranks that tests start inherit it
 transformers.logging.disable_progress_bar()
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "vllm_policy" in item.fixturenames:
+            item.add_marker("vllm")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("vllm") and not vllm_is_installed():
+        (pytest.fail if os.environ.get("LIT_RLHF_REQUIRE_VLLM") else pytest.skip)("needs vLLM: make test-vllm")
 
 
 @pytest.fixture(scope="session")

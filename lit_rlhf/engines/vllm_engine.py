@@ -6,7 +6,7 @@ import socket
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from typing import Any
 
 import torch
@@ -26,6 +26,7 @@ from lit_rlhf.engines.vllm_options import (
     return_experts_on_every_rank,
     sampling_params,
 )
+from lit_rlhf.engines.vllm_releases import installed_version, warn_if_unsupported
 from lit_rlhf.errors import EngineError, UsageError, first_line, require_between, require_choice, require_positive
 from lit_rlhf.host import Adapter, LoraFactors, ModelSource, Weights
 from lit_rlhf.lightning_internals import keep_cublas_workspaces
@@ -85,6 +86,7 @@ class VLLMEngine(StreamingEngine):
 
     def check(self, source: ModelSource, longest: int) -> None:
         require_vllm("VLLMEngine")
+        warn_if_unsupported("This environment", installed_version())
         self.most_tokens = self.llm.model_config.max_model_len if self.llm else self.options.get("max_model_len")
 
     def ask_for_experts(self) -> None:
@@ -283,12 +285,14 @@ def _build(arguments: dict[str, Any], device: torch.device) -> Any:
         }
     try:
         with isolate_rng(), exact_products():
-            from vllm import LLM
+            from vllm import LLM, EngineArgs
 
             if arguments.get("enable_return_routed_experts"):
                 return_experts_on_every_rank()
-            return LLM(**arguments)
-    except (ValueError, TypeError, RuntimeError, AssertionError) as error:
+            # From 0.34 this cache is the default on a GPU. It caps torch's allocator, which the trainer shares.
+            known = "enable_extensible_kv_cache" in {field.name for field in fields(EngineArgs)}
+            return LLM(**({"enable_extensible_kv_cache": False} if known else {}) | arguments)
+    except Exception as error:  # vLLM's own errors have no narrower base in common with Python's
         raise UsageError(f"vLLM did not start: {' '.join(str(error).split()):.500}") from error
     finally:
         gc.unfreeze()  # or the trainer, which is full of cycles, could never be collected

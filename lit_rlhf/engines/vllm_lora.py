@@ -63,9 +63,11 @@ class LoadedAdapter:
         self._folder.cleanup()
 
     def _add_to(self, llm: Any) -> str | None:
+        from vllm.exceptions import VLLMClientError
+
         try:
             llm.llm_engine.add_lora(self.request)
-        except ValueError as error:
+        except (ValueError, VLLMClientError) as error:
             return f"it refused the adapter: {first_line(error):.200}"
         (ignored,) = llm.apply_model(self._ignored_layers)
         return f"it cannot adapt {min(ignored)}" if ignored else None

@@ -31,7 +31,7 @@ def require_vllm(user: str) -> None:
     if not vllm_is_installed():
         raise UsageError(
             f"{user} needs vLLM. In a checkout of lit-rlhf, run: pip install '.[vllm]' "
-            "(without a GPU: make vllm-cpu). Or use --data.engine TorchEngine."
+            "(without a GPU, make vllm-cpu builds an environment that has it). Or use --data.engine TorchEngine."
         )
 
 

@@ -25,6 +25,7 @@ from lit_rlhf.engines.vllm_options import (
     sampling_options,
     to_completion,
 )
+from lit_rlhf.engines.vllm_releases import SUPPORTED, require_same_release, warn_if_unsupported
 from lit_rlhf.engines.weight_transfer import FolderTransfer, NCCLTransfer
 from lit_rlhf.errors import EngineError, UsageError, require_between, require_choice, require_positive, warn
 from lit_rlhf.host import Adapter, ModelSource, Weights
@@ -180,12 +181,16 @@ class VLLMServerEngine(StreamingEngine):
         """Refuse a server that the policy's weights would break, or whose log-probs mean something else."""
         server.get("/v1/models")  # the one route here that checks the API key
         try:
+            version = server.get("/version")["version"]
             config = server.get(_SERVER_INFO)["vllm_config"]
             model = config["model_config"]
             mode, room, dtype = model["logprobs_mode"], model["max_model_len"], model["dtype"]
             served = ModelSource(model["model"], source.trust_remote_code)
         except (KeyError, TypeError) as error:
-            raise UsageError(f"{server.url} does not answer like vLLM 0.32.") from error
+            raise UsageError(f"{server.url} does not answer like {SUPPORTED}.") from error
+        warn_if_unsupported(server.url, version)
+        if self.uses_nccl:
+            require_same_release(server.url, version)
         if mode != "processed_logprobs":
             raise UsageError(f"{server.url} reports log-probs without the temperature. Start it with: {SERVE_COMMAND}")
         if self.uses_nccl and (config.get("weight_transfer_config") or {}).get("backend") != "nccl":

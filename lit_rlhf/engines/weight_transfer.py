@@ -86,11 +86,12 @@ class NCCLTransfer:
             raise EngineError(f"Sending weights to {urls} over NCCL failed: {first_line(error)}") from error
 
     def _broadcast(self, stream: NamedWeights) -> None:
-        from vllm.distributed.weight_transfer import ParamMeta
+        from vllm.distributed.weight_transfer import ParamMeta, WeightSource
 
         source = _Source([ParamMeta(*entry) for entry in self._shapes], stream, torch.cuda.current_stream())
-        self._sender = self._sender or self._connect(source)
-        self._sender.source = source
+        offered = source if hasattr(WeightSource, "iter_full") else _IterableSource(source)
+        self._sender = self._sender or self._connect(offered)
+        self._sender.source = offered
         with ExitStack() as pauses, warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*exceeds buffer_size_bytes")  # an embedding then gets a larger one
             for server in self.servers:
@@ -123,17 +124,17 @@ def _route_to(server: ServerClient) -> str:
 
 @dataclass
 class _Source:
-    """vLLM's `WeightSource`."""
+    """vLLM's `WeightSource`, from 0.33."""
 
-    shapes: list[Any]
+    metadata: list[Any]
     weights: NamedWeights
     gathering: torch.cuda.Stream
 
-    def metadata(self) -> list[Any]:
-        return self.shapes
+    def implements_iter_full(self) -> bool:
+        return True
 
-    def __iter__(self) -> NamedWeights:
-        """vLLM packs each bucket on another CUDA stream, and one gathered layer may span two buckets."""
+    def iter_full(self) -> NamedWeights:
+        """Before 0.35, vLLM packs each bucket on another CUDA stream, and one gathered layer may span two buckets."""
         while True:
             packing = torch.cuda.current_stream()
             with torch.cuda.stream(self.gathering):
@@ -143,6 +144,19 @@ class _Source:
             packing.wait_stream(self.gathering)
             entry[1].record_stream(packing)
             yield entry
+
+
+@dataclass
+class _IterableSource:
+    """The `WeightSource` of vLLM 0.32."""
+
+    source: _Source
+
+    def metadata(self) -> list[Any]:
+        return self.source.metadata
+
+    def __iter__(self) -> NamedWeights:
+        return self.source.iter_full()
 
 
 @dataclass
@@ -201,7 +215,8 @@ def shared_folder(parent: str | None, write: Callable[[Path], None]) -> Iterator
 @contextmanager
 def _paused(server: ServerClient) -> Iterator[None]:
     """After a failure it stays paused, so that nobody samples from half of the new weights."""
-    server.post("/pause?mode=wait&clear_cache=false")
+    # From 0.34 the KV cache fills the GPU, and lends its memory to an update only if the pause has cleared it.
+    server.post("/pause?mode=wait&clear_cache=true")
     yield
     if not server.post("/reset_prefix_cache")["success"]:
         raise EngineError(f"The vLLM server {server.url} did not clear its prefix cache. Is another client using it?")

@@ -17,9 +17,10 @@ from tests.tiny import EOS
 LONG = tuple(3 + number * 7 % 13 for number in range(70))  # over two blocks of vLLM's prefix cache
 PROMPTS = [(3,), (4, EOS, 6, 7, 8, 9), LONG]
 REQUESTS = [Request(prompt, seed) for seed, prompt in enumerate(PROMPTS * 4)]
+OF_VLLM = [pytest.param(name, marks=pytest.mark.vllm) for name in ("VLLMEngine", "VLLMServerEngine")]
 
 
-@pytest.fixture(scope="module", params=["TorchEngine", "VLLMEngine", "VLLMServerEngine"])
+@pytest.fixture(scope="module", params=["TorchEngine", *OF_VLLM])
 def started(request, tiny):
     if request.param == "TorchEngine":
         engine, folder = TorchEngine(), tiny("qwen3")

@@ -3,9 +3,10 @@
 import json
 import math
 import threading
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, nullcontext
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from transformers import AutoModelForCausalLM
 from lit_rlhf import UsageError
 from lit_rlhf.engines import Request, Sampling, VLLMServerEngine, weight_transfer
 from lit_rlhf.engines.server_client import ServerClient
-from lit_rlhf.engines.weight_transfer import NCCLTransfer
+from lit_rlhf.engines.weight_transfer import FolderTransfer, NCCLTransfer
 from lit_rlhf.host import ModelSource
 from lit_rlhf.models.weights import ModelWeights, cast
 
@@ -60,6 +61,15 @@ def stand_ins():
 @pytest.fixture
 def stand_in(stand_ins):
     return stand_ins()
+
+
+def test_a_pause_clears_the_cache_so_that_an_update_can_borrow_its_memory(stand_in, tiny):
+    paths = []
+    stand_in.before = paths.append
+    FolderTransfer([stand_in.client], torch.float32, None).send(
+        ModelWeights(AutoModelForCausalLM.from_pretrained(tiny()))
+    )
+    assert paths == ["/pause?mode=wait&clear_cache=true", "/collective_rpc", "/reset_prefix_cache", "/resume"]
 
 
 def routes(server):
@@ -130,19 +140,22 @@ class Stream:
     current = None
 
     def __init__(self):
-        self.follows = set()
+        self.follows, self.earlier = set(), []
 
     def wait_stream(self, other):
         self.follows.add(other)
 
-    def synchronize(self):
+    def synchronize(self, *_):
         pass
 
-    @contextmanager
-    def in_use(self):
-        earlier, Stream.current = Stream.current, self
-        yield
-        Stream.current = earlier
+    wait_event = synchronize
+
+    def __enter__(self):
+        self.earlier.append(Stream.current)
+        Stream.current = self
+
+    def __exit__(self, *_):
+        Stream.current = self.earlier.pop()
 
 
 @pytest.fixture
@@ -150,19 +163,22 @@ def nccl(vllm_policy, monkeypatch):
     """vLLM's own sender, with CUDA's streams replaced and its broadcasts kept in `sent`."""
     from vllm.distributed.weight_transfer import nccl_engine, packed_tensor
 
-    state = SimpleNamespace(sent=[], aborted=threading.Event(), home=Stream(), packing=(Stream(), Stream()))
+    state = SimpleNamespace(sent=[], aborted=threading.Event(), home=Stream(), packing=[Stream() for _ in "abc"])
 
     def broadcast(bucket, src):
         assert state.home in Stream.current.follows
-        state.sent.append(bucket)
+        state.sent.append(bucket.clone())
 
-    state.group = SimpleNamespace(broadcast=broadcast, destroy=state.aborted.set)
-    monkeypatch.setattr(nccl_engine, "open_trainer_endpoint", lambda info: state.group)
-    monkeypatch.setattr(packed_tensor, "_get_streams", lambda *_: state.packing)
+    state.group = SimpleNamespace(broadcast=broadcast, destroy=state.aborted.set, rank=0, device=torch.device("cpu"))
+    monkeypatch.setattr(nccl_engine, "open_trainer_endpoint", lambda *_: state.group)
+    monkeypatch.setattr(packed_tensor, "_get_streams", lambda _, count: state.packing[:count])
     monkeypatch.setattr(Stream, "current", state.home)
     monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 0)
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda: Stream.current)
-    monkeypatch.setattr(torch.cuda, "stream", Stream.in_use)
+    monkeypatch.setattr(torch.accelerator, "device_index", nullcontext)
+    monkeypatch.setattr(torch.accelerator, "current_stream", lambda *_: Stream.current)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda *_: Stream.current)
+    monkeypatch.setattr(torch.cuda, "stream", lambda stream: stream)
+    monkeypatch.setattr(torch, "Event", Mock)
     monkeypatch.setattr(torch.Tensor, "record_stream", lambda *_: None)
     monkeypatch.setattr(weight_transfer, "BUCKET_BYTES", 2**14)
     return state

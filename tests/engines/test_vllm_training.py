@@ -10,8 +10,9 @@ from pathlib import Path
 import pytest
 import torch
 from lightning.pytorch import Callback
+from transformers import AutoModelForCausalLM
 
-from lit_rlhf import UsageError
+from lit_rlhf import ShardedStrategy, UsageError
 from lit_rlhf.callbacks import Rollback
 from lit_rlhf.conditions import Above
 from lit_rlhf.engines import VLLMEngine, VLLMServerEngine
@@ -21,18 +22,18 @@ from tests.engines.server import KEY, KEY_VARIABLE, serve
 from tests.parallel.launch import launch, report
 from tests.sampling.test_staleness import Watcher
 from tests.sampling.test_turns import with_tool
-from tests.tiny import Run, read_jsonl, read_metrics, variety, write_jsonl
+from tests.tiny import Run, build_model, build_tokenizer, read_jsonl, read_metrics, variety, write_jsonl
 
 # Longer than a block of the prefix cache, and the same in every iteration.
 PROMPTS = [" ".join("abcdefghijklm"[(row + at * at) % 13] for at in range(65 + row)) for row in range(2)]
 
 
-def train(folder, policy, engine, model=(), data=(), **options):
+def train(folder, policy, engine, model=(), data=(), loaded=None, **options):
     prompts = Path(policy) / "prompts.jsonl"
     files = {"train_files": prompts, "val_files": prompts, "prompts_per_iteration": 2, "samples_per_prompt": 6}
     model = {"algorithm": "grpo", "actor_lr": 3e-3} | dict(model)
     data = files | {"engine": engine, "rewards": [variety], "temperature": 0.7} | dict(data)
-    return Run(folder, policy, model, data, **{"max_steps": 4, "val_check_interval": 2} | options)
+    return Run(folder, loaded or policy, model, data, **{"max_steps": 4, "val_check_interval": 2} | options)
 
 
 def engine_kls(folder):
@@ -76,6 +77,22 @@ def test_the_engine_holds_the_adapter_beside_the_base(tmp_path, policy, make_eng
     assert run.data.engine.policy_adapter.rank == 2 and run.data.engine._sync.obstacle is None
 
 
+@pytest.mark.vllm
+def test_the_engine_holds_the_experts_which_the_trainer_keeps_fused(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.utils._cache_assets.HF_ASSETS_CACHE", str(tmp_path))
+    shape = {"hidden_size": 64, "head_dim": 32, "moe_intermediate_size": 32, "max_position_embeddings": 128}
+    policy = build_model(tmp_path / "experts", "qwen3_moe", **shape)
+    write_jsonl(tmp_path / "experts/prompts.jsonl", PROMPTS)
+    model = AutoModelForCausalLM.from_pretrained(policy)
+    for name, weight in model.named_parameters():  # so that no other weight can account for a change
+        weight.requires_grad_(".mlp." in name)
+    module = {"tokenizer": build_tokenizer(), "actor_lr": 1e-2}
+    run = train(tmp_path / "run", policy, VLLMEngine(), module, loaded=model, callbacks=[rollback_at(3)])
+
+    assert run.module.actor.backbone.layers[0].mlp.experts.gate_up_proj.shape == (4, 64, 64)
+    assert min(run.column("kl/step")) > 1e-3 and max(engine_kls(tmp_path / "run")) < 1e-6
+
+
 class Sabotage(Callback):
     def __init__(self, patch):
         self.patch = patch
@@ -91,6 +108,7 @@ def test_leaving_out_the_update_or_the_cache_reset_raises_the_alarm(
     post = ServerClient.post
 
     def without_reset(self, path, *args, **kwargs):
+        path = path.replace("clear_cache=true", "clear_cache=false")
         return {"success": True} if path == "/reset_prefix_cache" else post(self, path, *args, **kwargs)
 
     def patch(engine):
@@ -164,11 +182,17 @@ def test_a_stalled_or_killed_server_loses_no_finished_iteration(tmp_path, policy
     assert resumed.column("reward/score") == unbroken.column("reward/score")
 
 
+def on_stages():
+    return {"devices": 2, "strategy": ShardedStrategy(pipeline_parallel_size=2), "max_steps": 2}
+
+
 def on_each_rank(folder, policy, url=None):
     if url is None:
         engine, lora = VLLMEngine(tensor_parallel_size=2), {"lora_rank": 2, "actor_lr": 2e-2}
         first = weakref.ref(train(folder / "adapted", policy, engine, lora, devices=2, max_steps=2).module)
+        train(folder / "staged_adapter", policy, engine, lora, **on_stages())
         obstacle = engine._sync.obstacle
+        train(folder / "staged", policy, engine, {"teacher": policy}, {"top_p": 0.8}, **on_stages())
         train(folder / "split", policy, engine, data={"rollout_function": with_tool}, devices=2, max_steps=2)
         gc.collect()
         return report(folder, [obstacle, first() is None])
@@ -178,6 +202,8 @@ def on_each_rank(folder, policy, url=None):
     train(folder / "overlap", policy, ahead, data={"rollout_function": with_tool}, callbacks=[Watcher()], devices=2)
     lora = {"lora_rank": 2, "actor_lr": 2e-2}
     train(folder / "adapted", policy, VLLMServerEngine(url, api_key_env=KEY_VARIABLE), lora, devices=2)
+    staged = on_stages() | {"max_steps": 4, "callbacks": [rollback_at(3)]}
+    train(folder / "staged", policy, VLLMServerEngine(url, api_key_env=KEY_VARIABLE), **staged)
     train(folder / "in_process", policy, VLLMEngine(), devices=2, callbacks=[rollback_at(3)])
     return report(folder, torch.distributed.is_initialized())
 
@@ -185,16 +211,16 @@ def on_each_rank(folder, policy, url=None):
 def test_two_ranks(tmp_path, policy, server):
     assert launch("tests.engines.test_vllm_training", tmp_path, policy, server.url) == [True, True]
 
-    for name in ("server", "adapted", "in_process"):
+    for name in ("server", "adapted", "staged", "in_process"):
         responses = [row["response"] for row in read_jsonl(tmp_path / name / "rollouts/step_000001.jsonl")]
         assert len(engine_kls(tmp_path / name)) == 4 and max(engine_kls(tmp_path / name)) < 1e-6
         assert len(responses) == 12 and len(set(responses)) > 8
     assert [kl > 1e-4 for kl in engine_kls(tmp_path / "overlap")] == [False, True, True, True]
 
 
-def test_one_engine_over_two_ranks_serves_two_runs_and_lets_the_first_be_collected(tmp_path, policy):
+def test_one_engine_over_two_ranks_serves_several_runs_and_lets_the_first_be_collected(tmp_path, policy):
     assert launch("tests.engines.test_vllm_training", tmp_path, policy) == [[None, True]] * 2
-    for name in ("adapted", "split"):
+    for name in ("adapted", "staged_adapter", "staged", "split"):
         assert len(engine_kls(tmp_path / name)) == 2 and max(engine_kls(tmp_path / name)) < 1e-6
 
 

@@ -60,7 +60,7 @@ class ModelSize:
         mlp_width = _setting(text, "moe_intermediate_size", "intermediate_size", "n_inner", "ffn_dim") or 4 * width
         head_width = _setting(text, "head_dim") or width // max(heads, 1)
         key_width = (_setting(text, "num_key_value_heads") or heads) * head_width
-        visited = experts_for_a_token(text)
+        visited, experts = experts_for_a_token(text), stacked_experts(model)
         shared_width = (
             _setting(text, "shared_expert_intermediate_size") or _setting(text, "n_shared_experts") * mlp_width
         )
@@ -80,9 +80,9 @@ class ModelSize:
             normed_width=2 * width + norms_heads * (heads * head_width + key_width),
             eager_heads=heads if text._attn_implementation == "eager" and obstacle_by_design(model) else 0,
             has_plain_norms=any(plain_norms(model)),
-            experts=_count(nn.ModuleList(stacked_experts(model))),
-            experts_in_a_layer=max(map(count_of, stacked_experts(model)), default=0),
-            routed_width=visited * width,
+            experts=_count(nn.ModuleList(experts)),
+            experts_in_a_layer=max(map(count_of, experts), default=0),
+            routed_width=visited * width if experts else 0,
         )
 
     def layers_by_stage(self, stages: int) -> list[int]:

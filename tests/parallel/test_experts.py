@@ -23,7 +23,7 @@ from tests.models.test_routing import SEVERAL_UPDATES, OtherRouters, PerturbsBef
 from tests.parallel.launch import on_ranks, report
 from tests.parallel.test_pipeline import GRPO, PPO, RESUMED, SMALL, WARM, joined, numbers
 from tests.tasks.tasks import TaskRun, rows
-from tests.tiny import Gradients, Run, build_model, read_jsonl
+from tests.tiny import ODD_ARCHITECTURES, Gradients, Run, build_model, read_jsonl
 
 # Ranks, and the strategy's arguments.
 LAYOUTS = {
@@ -226,11 +226,15 @@ def test_a_checkpoint_of_one_process_resumes_with_its_experts_split(launched, al
     ("architecture", "size", "ranks", "cause"),
     [
         ("llama", 2, 2, "expert_parallel_size must be 1, as llama has no experts"),
+        ("jetmoe", 2, 2, "expert_parallel_size must be 1 for jetmoe, whose experts have code of their own"),
         ("qwen3_moe", 3, 3, "expert_parallel_size 3 does not divide qwen3_moe's 4 experts"),
         ("qwen3_moe", 2, 14, "7 ranks share the same experts, which does not divide any side"),
     ],
 )
-def test_experts_that_cannot_be_split_are_refused_without_their_weights(tmp_path, architecture, size, ranks, cause):
+def test_experts_that_cannot_be_split_are_refused_without_their_weights(
+    tmp_path, monkeypatch, architecture, size, ranks, cause
+):
+    monkeypatch.setitem(ODD_ARCHITECTURES, "jetmoe", {"hidden_size": 32, "intermediate_size": 16, "kv_channels": 4})
     module = RLHFModule(build_model(tmp_path, architecture))
     (tmp_path / "model.safetensors").unlink()
     with pytest.raises(UsageError, match=cause):

@@ -1,6 +1,7 @@
 """Turns rows into the sequences of a flat batch."""
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from lit_rlhf.images import MultimodalIds
 from lit_rlhf.models.loading import pad_token_id
 from lit_rlhf.parallel import ranks
 from lit_rlhf.parallel.stopwatch import Stopwatch
-from lit_rlhf.prompts.encoding import RefusedChatError
+from lit_rlhf.prompts.encoding import IMAGE_THREADS, RefusedChatError
 from lit_rlhf.prompts.image_column import count_marks
 from lit_rlhf.rollout import Prompt
 from lit_rlhf.supervised_batch import SupervisedBatch
@@ -70,8 +71,7 @@ class RowEncoder:
 
         def encode_share() -> list[_Outline]:
             outlines = []
-            for row in ranks.own_share(rows):
-                sequences = self(row)
+            for row, sequences in zip(share := ranks.own_share(rows), self._each(share), strict=True):
                 for (ids, is_trained, images, _), start in zip(sequences, self._prompt_lengths(sequences), strict=True):
                     responses.append(Tokenised(ids[start:], is_trained[start:]))
                     sizes = len(ids) - start, int(is_trained[start:].sum())
@@ -85,6 +85,11 @@ class RowEncoder:
         mask = torch.from_numpy(np.concatenate([each.is_trained for each in responses]))
         batch = Batch(prompts, lengths, holders, ids, mask, together=1 if self.task == "sft" else 2)
         return SupervisedBatch(batch, origins, torch.tensor(counts), torch.tensor(margins), watch.seconds)
+
+    def _each(self, rows: Sequence[Prompt]) -> list[list[Tokenised]]:
+        """Decoding and resizing images takes far longer than the text, and lets other threads run."""
+        with ThreadPoolExecutor(IMAGE_THREADS if any(row.images for row in rows) else 1) as pool:
+            return list(pool.map(self, rows))
 
     def _scored_at_end(self, sequence: Tokenised) -> Tokenised:
         """transformers reads the last token that is no padding. Here an output belongs to the token after it."""

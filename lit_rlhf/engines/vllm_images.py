@@ -27,7 +27,9 @@ def image_arguments(source: ModelSource) -> dict[str, Any]:
     if source.processor is None:  # or a multimodal model needs its processor's files, and room for images
         return {"language_model_only": True}
     limits = {"image": source.processor.most_images, "video": 0, "audio": 0}
-    return {"limit_mm_per_prompt": limits, "mm_processor_kwargs": source.processor.args}
+    # The processor normalises the pixels, as for the trainer. In 0.36, vLLM's own way gave SmolVLM other log-probs.
+    processing = {"mm_processor_kwargs": source.processor.args, "mm_device_do_normalize": False}
+    return {"limit_mm_per_prompt": limits} | processing
 
 
 def vllm_prompts(requests: Sequence[Request]) -> Iterator[dict[str, Any]]:

@@ -29,6 +29,7 @@ from tests.tiny import PROMPTS, ROOT, build_model, read_jsonl, read_metrics, wri
 Case = Mapping[str, str]  # a level for each feature
 Pair = frozenset[tuple[str, str]]
 ITERATIONS, SAVED_AT = 4, 2
+_IMAGE_FLAGS = ["--enable-scale-out", "--no-mm-device-do-normalize"]
 
 
 def instance(name: str, **arguments: Any) -> dict[str, Any]:
@@ -281,7 +282,7 @@ def run_all(folder: Path, seed: int) -> int:
     policies, failures = build_policies(folder / "policies"), 0
     with ExitStack() as servers:
         started = {
-            name: serve(policy, folder / f"{name}.log", flags=["--enable-scale-out"])
+            name: serve(policy, folder / f"{name}.log", flags=_IMAGE_FLAGS)
             for name, policy in policies.items()
         }
         bench = Bench(policies, {name: servers.enter_context(server).url for name, server in started.items()})

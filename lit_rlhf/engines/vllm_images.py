@@ -27,7 +27,7 @@ def image_arguments(source: ModelSource) -> dict[str, Any]:
     if source.processor is None:  # or a multimodal model needs its processor's files, and room for images
         return {"language_model_only": True}
     limits = {"image": source.processor.most_images, "video": 0, "audio": 0}
-    # The processor normalises the pixels, as for the trainer. In 0.36, vLLM's own way gave SmolVLM other log-probs.
+    # The processor is to normalise the pixels. vLLM's own kernel for that knows neither its defaults nor its arguments.
     processing = {"mm_processor_kwargs": source.processor.args, "mm_device_do_normalize": False}
     return {"limit_mm_per_prompt": limits} | processing
 
@@ -57,8 +57,10 @@ def _require_same_prompt(request: Request, theirs: Sequence[int]) -> None:
 
 
 def require_image_server(url: str, model_config: Mapping[str, Any], source: ModelSource) -> None:
-    theirs, ours = (model_config.get("multimodal_config") or {}).get("mm_processor_kwargs"), source.processor.args
-    if (theirs or {}) != ours:
+    theirs, ours = model_config.get("multimodal_config") or {}, source.processor.args
+    if theirs.get("mm_device_do_normalize"):
+        raise UsageError(f"{url} must be started with --no-mm-device-do-normalize, to see images as the trainer does.")
+    if (theirs.get("mm_processor_kwargs") or {}) != ours:
         raise UsageError(
             f"{url} must be started with --mm-processor-kwargs '{json.dumps(ours)}', as in processor_args."
         )

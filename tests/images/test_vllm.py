@@ -35,7 +35,7 @@ def test_in_process(fit, vlm, rows, data):
 
 def test_a_server(fit, vlm, rows, tmp_path):
     args = {"do_image_splitting": False}
-    flags = ["--enable-scale-out", f"--mm-processor-kwargs={json.dumps(args)}"]
+    flags = ["--enable-scale-out", "--no-mm-device-do-normalize", f"--mm-processor-kwargs={json.dumps(args)}"]
     with serve(vlm(), tmp_path / "log", length=512, flags=flags) as server:
         options = {"engine": VLLMServerEngine(server.url, api_key_env=KEY_VARIABLE), "processor_args": args}
         assert_learns_in_step(fit, vlm(), rows, top_k=5, **options)

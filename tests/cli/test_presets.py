@@ -41,7 +41,7 @@ def stability_callbacks(*flags):
 @pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda path: path.name)
 def test_every_config_builds(path):
     added = stability_callbacks("-c", path, "--trainer.accelerator=cpu")
-    assert bool(added) == path.name.startswith("qwen")
+    assert bool(added) == path.name.startswith("qwen2.5")  # the two recipes
 
 
 @pytest.mark.parametrize("recipe", ["three_phase", "conservative"])

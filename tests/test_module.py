@@ -160,8 +160,8 @@ def test_each_option_changes_the_result(weights_after, option):
         (GRPO | {"clip_high": 0.28, "update_epochs": 2}, None),
     ],
 )
-def test_an_option_without_effect_says_so(options, warning, usage_warnings):
-    RLHFModule("any", **options).plan_rollouts(4, None)
+def test_an_option_without_effect_says_so(tiny, options, warning, usage_warnings):
+    RLHFModule(tiny(), **options).plan_rollouts(4, None)
     assert [warning in message for message in usage_warnings()] == [True] * bool(warning)
 
 

@@ -48,4 +48,8 @@ class SleepyLLM:
         sampling = Sampling(options[0].max_tokens, temperature=options[0].temperature)
         for done in self.engine.generate(requests, sampling):
             steps = [{i: SimpleNamespace(logprob=p)} for i, p in zip(done.ids, done.logprobs, strict=True)]
-            yield SimpleNamespace(outputs=[SimpleNamespace(token_ids=done.ids, logprobs=steps, finish_reason="length")])
+            yield SimpleNamespace(
+                outputs=[
+                    SimpleNamespace(token_ids=done.ids, logprobs=steps, finish_reason="length", routed_experts=None)
+                ]
+            )

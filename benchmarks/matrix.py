@@ -281,10 +281,7 @@ def run_all(folder: Path, seed: int) -> int:
     """Prints a line for each case, and returns how many failed."""
     policies, failures = build_policies(folder / "policies"), 0
     with ExitStack() as servers:
-        started = {
-            name: serve(policy, folder / f"{name}.log", flags=_IMAGE_FLAGS)
-            for name, policy in policies.items()
-        }
+        started = {name: serve(policy, folder / f"{name}.log", flags=_IMAGE_FLAGS) for name, policy in policies.items()}
         bench = Bench(policies, {name: servers.enter_context(server).url for name, server in started.items()})
         jobs = [(bench.check_refused, *each) for each in REFUSED]
         jobs += [(bench.check_works, case) for case in working_cases(seed)]

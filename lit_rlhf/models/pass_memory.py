@@ -40,6 +40,8 @@ class PassMemory:
         at_the_head = whole + learns * model.head * (FP32 - itemsize)  # where its gradient adds up in fp32
         # A block has its weights and gradient, and the gradient of the one before is being reduced in fp32.
         at_a_block = whole + block * (itemsize + learns * (itemsize + FP32))
+        if model.experts:  # two thirds of their gradient, gate and up, come only once the temporaries are gone
+            at_a_block -= min(learns * itemsize * block * 2 / 3, self._mlp_temporaries(tokens))
         # Tied weights get a gradient from each use, and a third tensor for the sum.
         at_the_embedding = itemsize * model.outer * (4 if model.is_tied else 2) + FP32 * block
         return max(
@@ -82,9 +84,13 @@ class PassMemory:
         return self._kept(tokens, self.model.layers) + states + self.logits(min(chunk_tokens, tokens))
 
     def _at_a_layer(self, tokens: float, layers: int) -> float:
-        """In the backward pass of the highest of these layers, whose MLP works on four more tensors than it saved."""
-        mlp = self._itemsize * tokens * (4 * self.model.mlp_width + 2 * self.model.routed_width) / self._mlp_parts
-        return self._kept(tokens, layers) + self._saved_by_a_layer(tokens) * self.gradient_checkpointing + mlp
+        """In the backward pass of the highest of these layers."""
+        recomputed = self._saved_by_a_layer(tokens) * self.gradient_checkpointing
+        return self._kept(tokens, layers) + recomputed + self._mlp_temporaries(tokens)
+
+    def _mlp_temporaries(self, tokens: float) -> float:
+        """Its backward pass works on four more tensors than it saved."""
+        return self._itemsize * tokens * (4 * self.model.mlp_width + 2 * self.model.routed_width) / self._mlp_parts
 
     def _kept(self, tokens: float, layers: int) -> float:
         """From the forward pass of so many layers. A checkpoint keeps only its input."""

@@ -11,6 +11,8 @@ from lit_rlhf.algorithms.presets import ALGORITHMS
 from lit_rlhf.rewards import FunctionReward, OverlongPenalty
 from tests.tiny import Unpacked, build_model, share_of_a, write_jsonl
 
+pytestmark = pytest.mark.slow
+
 WORDS = ["x", "y", "z"]
 PAIRS = list(itertools.product(range(3), repeat=2))
 # The best second word depends on the first, so the penalty on later states matters.

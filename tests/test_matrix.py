@@ -6,6 +6,8 @@ import pytest
 
 from benchmarks.matrix import FEATURES, PLAINEST, REFUSED, Bench, build_policies, is_refused, pairs, working_cases
 
+pytestmark = pytest.mark.slow
+
 SLICE = {
     "algorithm": ["ppo", "grpo"],
     "model": ["dense", "mixture", "images"],

@@ -20,6 +20,8 @@ from lit_rlhf.rollout import Prompt, Rollout, Sample, Scores
 from tests.parallel.launch import on_ranks, report
 from tests.tiny import PROMPTS, Gradients, Run, build_model, build_tokenizer, variety, write_jsonl
 
+pytestmark = pytest.mark.slow
+
 A = 3  # the id of "a"
 ONCE = {"max_steps": 1, "enable_checkpointing": False}
 

@@ -38,6 +38,8 @@ from lit_rlhf.training.experience import Experience
 from lit_rlhf.training.runner import Runner
 from tests.tiny import PROMPTS, CrashAt, CrashError, Gradients, Unpacked, read_jsonl, read_metrics, variety
 
+pytestmark = pytest.mark.slow
+
 BOTH = pytest.mark.parametrize("architecture", ["gpt2", "llama"])
 WARM = {"temperature": 0.7, "samples_per_prompt": 3}
 algorithms, architectures = st.sampled_from(list(ALGORITHMS)), st.sampled_from(["gpt2", "llama"])

@@ -6,6 +6,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from lit_rlhf.cli import main
 from tests.tiny import ROOT, read_jsonl, read_metrics
 
+pytestmark = pytest.mark.slow
+
 QUICK = ["--trainer.limit_val_batches=0", "--trainer.enable_checkpointing=false", "--data.max_new_tokens=6"]
 
 

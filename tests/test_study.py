@@ -6,6 +6,8 @@ from benchmarks.study import arms, language, plots, scenarios, tables
 from benchmarks.study.tasks import any_guess, fresh_praise, one_guess, tone
 from benchmarks.study.trials import judge
 
+pytestmark = pytest.mark.slow
+
 HEALTHY, STRESSES = "tone, GRPO", ["weak penalty: tone, GRPO", "rate × 10: tone, GRPO"]
 
 

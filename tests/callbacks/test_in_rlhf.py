@@ -28,6 +28,8 @@ from lit_rlhf.callbacks import (
 from lit_rlhf.conditions import Above, Spike
 from tests.tiny import PROMPTS, CrashAt, CrashError, Gradients, Run, read_metrics
 
+pytestmark = pytest.mark.slow
+
 SETTINGS = {
     "model": {"actor_lr": 3e-3, "critic_lr": 1e-3, "mini_batches": 2, "update_epochs": 2},
     "data": {"samples_per_prompt": 4},

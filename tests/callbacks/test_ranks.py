@@ -15,6 +15,8 @@ from tests.callbacks.plain import events_in, fit_plain, plain_module
 from tests.parallel.launch import on_ranks, report
 from tests.tiny import Run
 
+pytestmark = pytest.mark.slow
+
 STRATEGIES = {
     "ddp": lambda: "ddp",
     "fsdp2": lambda: ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1),

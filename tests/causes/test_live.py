@@ -13,7 +13,7 @@ from lit_rlhf.sampling.experiments import Experiments
 from tests.causes.troubles import ONSET, Grader, Lobotomy, Scheduled, findings, prompts, rollback, settings
 from tests.tiny import Run, read_metrics
 
-pytestmark = pytest.mark.filterwarnings("ignore::lit_rlhf.errors.UsageWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::lit_rlhf.errors.UsageWarning")]
 
 
 @pytest.fixture(scope="module")

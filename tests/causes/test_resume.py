@@ -9,6 +9,8 @@ from lit_rlhf.conditions import Above
 from tests.causes.troubles import ONSET, Grader, findings, prompts, rollback, settings
 from tests.tiny import Run, read_metrics
 
+pytestmark = pytest.mark.slow
+
 RESUMABLE = {"enable_checkpointing": True, "val_check_interval": 2, "ckpt_path": "last"}
 
 

@@ -18,6 +18,8 @@ from lit_rlhf.checks.setup import Machine
 from lit_rlhf.engines import TorchEngine
 from tests.tiny import ROOT, read_metrics, write_jsonl
 
+pytestmark = pytest.mark.slow
+
 CONTROLLERS = "--trainer.callbacks+=AdaptiveKL --trainer.callbacks+=KLSchedule --trainer.callbacks.phases=[[0,1]]"
 REWARDS = """
 def raises(response): return 1 / 0

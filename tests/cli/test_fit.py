@@ -10,7 +10,7 @@ from lit_rlhf import UsageError
 from lit_rlhf.cli.configured import ConfiguredRun
 from tests.tiny import ROOT, read_metrics
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*validation prompts are training prompts too")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*validation prompts are training prompts too")]
 
 
 def test_the_saved_config_repeats_the_run_and_another_seed_does_not(command, config):

@@ -13,6 +13,8 @@ from lit_rlhf.conditions.standard import standard_conditions
 from lit_rlhf.history.reading import read_history
 from tests.tiny import ROOT, read_jsonl, read_metrics
 
+pytestmark = pytest.mark.slow
+
 PRESETS = sorted((ROOT / "callbacks").glob("*.yaml"))
 RECOMMENDED = ROOT / "callbacks/recommended.yaml"
 HEALTHY, HACKED = (ROOT / f"tests/data/sentiment-{name}.csv" for name in ("healthy", "hacked"))

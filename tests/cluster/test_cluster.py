@@ -19,6 +19,8 @@ from tests.cluster.simulation import (
     simulate,
 )
 
+pytestmark = pytest.mark.slow
+
 LAYERS = 3
 CONSERVATIVE = SHIPPED[0]
 SMALL = ["--data.prompts_per_iteration=16", "--model.mini_batches=1"]

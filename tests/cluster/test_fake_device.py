@@ -19,6 +19,8 @@ from lit_rlhf.truncation import TopKTopP
 from tests.cluster.device import NAME, fake_cluster, fake_tensors, in_own_process
 from tests.cluster.networks import loss_of, probed, step, with_fake_weights
 
+pytestmark = pytest.mark.slow
+
 GRIDS = {"alone": Grid(), "sharded": Grid(dtype=torch.bfloat16, is_sharded=True)}
 NETWORKS = {"actor": (Actor, None), "critic": (Critic, None), "lora": (Actor, Lora(2, 4.0))}
 SEQUENCES = Sequences(((1, 2, 3), (1, 2, 3), (4,)), ((5, 6), (7, 8, 9), (3,)), 3)

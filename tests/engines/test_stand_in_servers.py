@@ -19,6 +19,8 @@ from lit_rlhf.engines.weight_transfer import FolderTransfer, NCCLTransfer
 from lit_rlhf.host import ModelSource
 from lit_rlhf.models.weights import ModelWeights, cast
 
+pytestmark = pytest.mark.slow
+
 CHOICE = {"token_ids": [5], "logprobs": {"token_logprobs": [-1.0]}, "finish_reason": "length"}
 
 

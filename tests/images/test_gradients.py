@@ -15,6 +15,8 @@ from tests.parallel.launch import on_ranks, report
 from tests.tasks.tasks import TaskRun
 from tests.tiny import Run, variety
 
+pytestmark = pytest.mark.slow
+
 PATHS = dict.fromkeys(FAMILIES, PACKED) | {"gemma3": PADDED, "qwen3_5": PADDED}
 ON_RANKS = [("idefics3", False), ("idefics3", True), ("qwen2_5_vl", True), ("qwen3_vl", False), ("gemma3", True)]
 IN_HALF_PRECISION = [("qwen2_5_vl", False), ("gemma3", True)]

@@ -25,6 +25,8 @@ from tests.parallel.test_pipeline import GRPO, PPO, RESUMED, SMALL, WARM, joined
 from tests.tasks.tasks import TaskRun, rows
 from tests.tiny import ODD_ARCHITECTURES, Gradients, Run, build_model, read_jsonl
 
+pytestmark = pytest.mark.slow
+
 # Ranks, and the strategy's arguments.
 LAYOUTS = {
     "2 ranks": (2, {"expert_parallel_size": 2}),

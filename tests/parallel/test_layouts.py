@@ -19,6 +19,8 @@ from tests.flash import flash_on_cpu
 from tests.parallel.launch import on_ranks, report
 from tests.tiny import Gradients, Run, build_model, read_metrics, variety
 
+pytestmark = pytest.mark.slow
+
 WARM = {"temperature": 0.7, "samples_per_prompt": 3, "rewards": [variety]}
 ONE = {"prompts_per_iteration": 1, "rewards": [variety]}
 PPO = {"mini_batches": 1, "micro_batch_tokens": 24}

@@ -25,6 +25,8 @@ from tests.parallel.launch import on_ranks, report
 from tests.tasks.tasks import TaskRun, rows
 from tests.tiny import ARCHITECTURES, ODD_ARCHITECTURES, Gradients, Run, build_model, read_jsonl, read_metrics, variety
 
+pytestmark = pytest.mark.slow
+
 # Ranks, and the strategy's arguments.
 LAYOUTS = {
     "2 stages": (2, {"pipeline_parallel_size": 2}),

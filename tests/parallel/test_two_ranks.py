@@ -13,6 +13,8 @@ from lit_rlhf.rewards import Reward
 from tests.parallel.launch import on_ranks, report
 from tests.tiny import PROMPTS, ROOT, Gradients, Run, read_jsonl, read_metrics
 
+pytestmark = pytest.mark.slow
+
 WARM = {"temperature": 0.7, "samples_per_prompt": 3}
 
 

@@ -13,6 +13,8 @@ from lit_rlhf.rewards import FunctionReward
 from tests.report.made_up import HACKED, history, line, rollback, write_run
 from tests.tiny import CrashAt, CrashError, read_jsonl, share_of_a, variety, write_jsonl
 
+pytestmark = pytest.mark.slow
+
 MARKUP = "</script><script>window.ran = 1</script><img src='//127.0.0.1:9/x' onerror='window.ran = 1'>{{ 7 * 7 }}"
 QUIET_CHROMIUM = ["--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
 PLACE = """(chart, [x, y, axis]) => {

@@ -20,6 +20,8 @@ from lit_rlhf.parallel.storage import read_tensors
 from tests.parallel.launch import on_ranks, report
 from tests.tiny import CrashAt, CrashError, Run, variety
 
+pytestmark = pytest.mark.slow
+
 LEARNING = {"data": {"rewards": [variety]}, "checkpoint_every": 2, "keep_checkpoints": 1}
 
 

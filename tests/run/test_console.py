@@ -17,6 +17,8 @@ from lit_rlhf.run.console import Console as RunConsole
 from lit_rlhf.run.progress import Progress, sparkline
 from tests.tiny import PROMPTS, CrashAt, CrashError, write_jsonl
 
+pytestmark = pytest.mark.slow
+
 HIDE_CURSOR, SHOW_CURSOR = "\x1b[?25l", "\x1b[?25h"
 
 

@@ -14,6 +14,8 @@ from benchmarks.kills import outcome, start, trial, write_config
 from lit_rlhf.parallel import failures
 from tests.parallel.launch import finish
 
+pytestmark = pytest.mark.slow
+
 HERE = "tests.run.test_endings"
 
 

@@ -11,6 +11,8 @@ from lit_rlhf.run.folder import RunFolder
 from lit_rlhf.run.table import MetricsTable
 from tests.tiny import PROMPTS, ROOT, CrashAt, CrashError, read_jsonl, read_metrics
 
+pytestmark = pytest.mark.slow
+
 METRICS = """reward/score reward/std kl/ref kl/step kl/engine kl/coef actor/entropy actor/pg_loss actor/clip_fraction
 actor/grad_norm actor/lr critic/loss critic/grad_norm critic/explained_variance reward/flat_groups response/length
 response/truncated response/distinct_2 time/iteration time/weight_sync"""

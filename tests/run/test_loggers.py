@@ -19,6 +19,8 @@ from lit_rlhf.cli import main
 from lit_rlhf.run import uploads
 from tests.tiny import PROMPTS, ROOT, CrashError, read_jsonl, read_metrics, write_jsonl
 
+pytestmark = pytest.mark.slow
+
 PROMPT = "a <b>c</b> | *d* ![e](f)"
 RUN_ID = "a1b2c3d4"
 WARN = {"class_path": "Warn", "init_args": {"when": ["actor/entropy > 0"]}}

@@ -20,7 +20,7 @@ from lit_rlhf.run import resource_monitor
 from tests.parallel.launch import on_ranks, report
 from tests.tiny import PROMPTS, CrashAt, CrashError, Run, read_metrics, variety
 
-pytestmark = pytest.mark.filterwarnings("ignore::lit_rlhf.errors.UsageWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::lit_rlhf.errors.UsageWarning")]
 ROWS = [{"prompt": " ".join(letters), "answer": "b"} for letters in itertools.product("abcdef", repeat=2)]
 
 

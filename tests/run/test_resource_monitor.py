@@ -23,6 +23,8 @@ from tests.parallel.launch import on_ranks, report
 from tests.rewards.test_code import require_bubblewrap
 from tests.tiny import PROMPTS, ROOT, Run, read_metrics, variety
 
+pytestmark = pytest.mark.slow
+
 MIB = 2**20
 DISK, HOARD, LEAK = 8 * MIB, MIB // 4, 32 * MIB
 

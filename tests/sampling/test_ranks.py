@@ -9,6 +9,8 @@ from tests.sampling.test_shaping import only_long_prompts_vary
 from tests.sampling.test_turns import TOOLS
 from tests.tiny import Gradients, Run, read_jsonl, share_of_a, variety
 
+pytestmark = pytest.mark.slow
+
 
 async def uneven(episode):
     """One rank's episodes are over long before the other's."""

@@ -17,6 +17,8 @@ from tests.tasks.tasks import SUPERVISED, rows
 from tests.tasks.test_data import chat
 from tests.tiny import ROOT, read_metrics, write_jsonl
 
+pytestmark = pytest.mark.slow
+
 RECOMMENDED = ROOT / "callbacks/recommended.yaml"
 
 

@@ -13,6 +13,8 @@ from lit_rlhf.report.diagnosis import diagnose
 from tests.tasks.tasks import SUPERVISED, rows
 from tests.tiny import read_metrics
 
+pytestmark = pytest.mark.slow
+
 
 def alarms(condition, series):
     readings = (Reading(step, 0.5, values) for step, values in enumerate(series, 1))

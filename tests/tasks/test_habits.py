@@ -21,6 +21,8 @@ from lit_rlhf.tasks import TASKS
 from tests.tasks.tasks import classes, rows
 from tests.tiny import PROMPTS, ROOT, variety
 
+pytestmark = pytest.mark.slow
+
 every_task = pytest.mark.parametrize("task", TASKS)
 
 

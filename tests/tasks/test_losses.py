@@ -11,6 +11,8 @@ from tests.parallel.launch import on_ranks, report
 from tests.tasks.tasks import SUPERVISED, TaskRun, rows
 from tests.tiny import EOS, CrashAt, CrashError, read_metrics
 
+pytestmark = pytest.mark.slow
+
 MOVED = 1.2
 
 

@@ -10,7 +10,7 @@ from lit_rlhf import ShardedStrategy, UsageError
 from tests.parallel.launch import on_ranks, report
 from tests.tiny import Gradients, Run, build_model, variety
 
-pytestmark = pytest.mark.filterwarnings("ignore:The device ran out")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:The device ran out")]
 
 
 class RunsOut(Callback):

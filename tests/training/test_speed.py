@@ -17,6 +17,8 @@ from lit_rlhf.training.passes import Attempt
 from tests.flash import flash_on_cpu
 from tests.tiny import Gradients, variety
 
+pytestmark = pytest.mark.slow
+
 DATA = {"rewards": [variety], "samples_per_prompt": 2}
 ROWS = Sequences(((3, 4, 5),) * 20 + ((6,) * 10,), ((7, 8, 9, 10, 11),) * 21, width=5)
 

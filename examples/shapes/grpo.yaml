@@ -13,6 +13,7 @@ data:
   rewards: examples/shapes/shapes.py:is_right
   prompts_per_iteration: 12
   max_new_tokens: 4
+  engine: TorchEngine  # vLLM takes SmolVLM's tiles only at 512 pixels
   # One tile of 256 pixels, which is 16 tokens. By default a picture is 17 tiles of 512 pixels.
   processor_args:
     do_image_splitting: false

@@ -8,7 +8,7 @@ import transformers
 
 from lit_rlhf.engines.vllm_options import vllm_is_installed
 from lit_rlhf.errors import UsageWarning
-from lit_rlhf.parallel.grid import ONE_PROCESS, activate
+from lit_rlhf.parallel.dims import ONE_PROCESS, activate
 from tests.parallel.launch import share_cores_calmly
 from tests.tiny import ROOT, Run, build_model
 
@@ -37,7 +37,7 @@ def tiny(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def plain_grid():
+def plain_dims():
     """A run leaves its precision behind, for the reward models of its process."""
     activate(ONE_PROCESS)
 

@@ -29,7 +29,7 @@ from lit_rlhf.models.head import TokenStats
 from lit_rlhf.models.layout import Sequences
 from lit_rlhf.models.packing import Packing
 from lit_rlhf.models.sizing import PassSizes
-from lit_rlhf.parallel.grid import ONE_PROCESS
+from lit_rlhf.parallel.dims import ONE_PROCESS
 from lit_rlhf.rewards import FunctionReward
 from lit_rlhf.rollout import Prompt, Rollout, Sample, Scores
 from lit_rlhf.sampling.shaping import Shaping

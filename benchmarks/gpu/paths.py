@@ -13,8 +13,8 @@ from benchmarks.gpu.bench import Bench, require, say
 from lit_rlhf.host import ModelSource
 from lit_rlhf.models.actor import Actor
 from lit_rlhf.models.layout import Sequences
+from lit_rlhf.parallel.dims import ParallelDims
 from lit_rlhf.parallel.fsdp import whole
-from lit_rlhf.parallel.grid import Grid
 from lit_rlhf.parallel.stopwatch import Stopwatch
 from tests.flash import flash_on_cpu
 
@@ -93,11 +93,11 @@ def _plain(bench: Bench, path: Path, sequences: Sequences, weights: Tensor) -> t
 
 
 def _ours(bench: Bench, path: Path, sequences: Sequences, weights: Tensor) -> tuple[Tensor, Tensor, float]:
-    grid = Grid(bench.device, path.dtype, path.is_sharded)
-    actor = Actor(ModelSource(bench.model(path.model)), bench.size(1024, 64), grid).train()
+    dims = ParallelDims(bench.device, path.dtype, path.is_sharded)
+    actor = Actor(ModelSource(bench.model(path.model)), bench.size(1024, 64), dims).train()
     if path.checkpoints:
         actor.checkpoint_activations()
-    actor.place(grid)
+    actor.place(dims)
     if path.takes_flash and not actor.packing.flash_heads:
         raise RuntimeError("flash attention failed its probe")
     if not path.takes_flash:

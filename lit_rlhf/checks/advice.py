@@ -42,12 +42,12 @@ def misleading_settings(
     yield from _of_learning(module, data, iterations)
     yield from _of_data(data)
     yield from _of_callbacks(module, trainer, setup, iterations)
-    if setup.machine.gpu and setup.grid.dtype == torch.float32:
+    if setup.machine.gpu and setup.dims.dtype == torch.float32:
         yield "The GPUs compute in fp32, which is several times slower. Set trainer.precision to bf16-mixed."
     if setup.machine.gpu and isinstance(setup.engine, TorchEngine):
         yield "TorchEngine samples far more slowly on a GPU than vLLM. Install it, and use VLLMEngine."
-    if setup.responses // setup.updates < (teams := setup.ranks // setup.grid.replica_size):
-        yield f"An update has fewer responses than the {teams} ranks that share them, so some idle. Lower mini_batches."
+    if setup.responses // setup.updates < (count := setup.ranks // setup.dims.replica_size):
+        yield f"An update has fewer responses than the {count} ranks that share them, so some idle. Lower mini_batches."
 
 
 def _of_learning(module: RLHFModule, data: RolloutDataModule, iterations: float) -> Iterator[str]:

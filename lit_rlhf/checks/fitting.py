@@ -57,7 +57,7 @@ def remedy(setup: Setup) -> str:
 
 def _more_devices(setup: Setup) -> str:
     while setup.machine.gpu and setup.ranks < _MOST_RANKS:
-        setup = replace(setup, grid=replace(setup.grid, is_sharded=True))
+        setup = replace(setup, dims=replace(setup.dims, is_sharded=True))
         if setup.ranks < _GPUS_IN_A_NODE:
             setup = replace(setup, ranks_per_node=2 * setup.ranks_per_node)
         else:
@@ -83,25 +83,25 @@ def _changes(setup: Setup) -> Iterator[tuple[str, Change]]:
             yield f"--data.engine.tensor_parallel_size {size}", _engine_with(ranks_per_replica=size)
         if engine.gpu_memory_utilization is not None:
             yield "--data.engine.gpu_memory_utilization null", _engine_with(gpu_memory_utilization=None)
-    if on_gpu and setup.grid.expert_size == 1 and (size := _expert_size(setup)) > 1:
+    if on_gpu and setup.dims.expert_size == 1 and (size := _expert_size(setup)) > 1:
         flags = f"--trainer.strategy ShardedStrategy --trainer.strategy.expert_parallel_size {size}"
-        yield flags, _grid_with(expert_size=size)
-    if on_gpu and setup.grid.dtype == torch.float32:
-        yield "--trainer.precision bf16-mixed", _grid_with(dtype=torch.bfloat16)
-    if on_gpu and not setup.grid.cpu_offload:
+        yield flags, _dims_with(expert_size=size)
+    if on_gpu and setup.dims.dtype == torch.float32:
+        yield "--trainer.precision bf16-mixed", _dims_with(dtype=torch.bfloat16)
+    if on_gpu and not setup.dims.cpu_offload:
         flags = "--trainer.strategy ShardedStrategy --trainer.strategy.cpu_offload true"
-        yield flags, _grid_with(is_sharded=True, cpu_offload=True)
+        yield flags, _dims_with(is_sharded=True, cpu_offload=True)
     if not setup.lora_rank:
         yield f"--model.lora_rank {_USUAL_LORA_RANK}", lambda s: replace(s, lora_rank=_USUAL_LORA_RANK)
 
 
 def _expert_size(setup: Setup) -> int:
     """The largest that divides both the experts and the ranks."""
-    return math.gcd(setup.policy.experts_in_a_layer or 1, setup.grid.ranks_with_a_copy(setup.ranks))
+    return math.gcd(setup.policy.experts_in_a_layer or 1, setup.dims.ranks_with_a_copy(setup.ranks))
 
 
-def _grid_with(**fields: Any) -> Change:
-    return lambda setup: replace(setup, grid=replace(setup.grid, **fields))
+def _dims_with(**fields: Any) -> Change:
+    return lambda setup: replace(setup, dims=replace(setup.dims, **fields))
 
 
 def _engine_with(**attributes: Any) -> Change:

@@ -64,7 +64,7 @@ def estimate_stage(setup: Setup, sizes: PassSizes) -> Estimate:
     on_gpu, engine = setup.machine.gpu is not None, setup.engine
     state, trained = _state(setup), [_trained(setup, model) for model in filter(None, (setup.policy, setup.critic))]
     gradients = {"gradients": FP32 * max(trained)}  # one network's are freed before the other's are made
-    offloads = on_gpu and setup.grid.cpu_offload
+    offloads = on_gpu and setup.dims.cpu_offload
     parks = on_gpu and engine is not None and engine.offload_trainer and not offloads
     parked = {part: size for part, size in state.items() if part != "reward models"}
     resident = {} if offloads else state
@@ -92,7 +92,7 @@ def vllm_need(setup: Setup) -> float:
 
 
 def _beside_passes(setup: Setup) -> Parts:
-    offloads = setup.machine.gpu is not None and setup.grid.cpu_offload
+    offloads = setup.machine.gpu is not None and setup.dims.cpu_offload
     return ({} if offloads else _state(setup)) | _engine(setup)[0] | _runtime(setup)
 
 
@@ -102,8 +102,8 @@ def _runtime(setup: Setup) -> Parts:
 
 def _state(setup: Setup) -> Parts:
     """What lasts from one iteration to the next."""
-    grid = setup.grid
-    frozen_bytes = grid.dtype.itemsize if grid.is_sharded else FP32
+    dims = setup.dims
+    frozen_bytes = dims.dtype.itemsize if dims.is_sharded else FP32
     networks = {"actor": setup.policy} | ({"critic": setup.critic} if setup.critic else {})
     state = {}
     for name, model in networks.items():
@@ -116,19 +116,19 @@ def _state(setup: Setup) -> Parts:
         state["teacher"] = frozen_bytes * _shard(setup, setup.teacher)
     scorers = sum(model.parameters for model, _ in setup.reward_models)
     return state | {
-        "reward models": frozen_bytes * scorers / (_shard_size(setup) * grid.tensor_size * grid.pipeline_size)
+        "reward models": frozen_bytes * scorers / (_shard_size(setup) * dims.tensor_size * dims.pipeline_size)
     }
 
 
 def _shard_size(setup: Setup) -> int:
-    return setup.grid.shard_size or setup.ranks // (setup.grid.tensor_size * setup.grid.pipeline_size)
+    return setup.dims.shard_size or setup.ranks // (setup.dims.tensor_size * setup.dims.pipeline_size)
 
 
 def _shard(setup: Setup, model: ModelSize) -> float:
     """The parameters that a rank holds."""
-    part, grid = setup.part_of(model), setup.grid
-    unsplit = part.outer + part.experts * (grid.expert_size == 1)  # of which each rank of tensor parallel has a copy
-    return (unsplit - part.borrowed + (part.parameters - unsplit) / grid.tensor_size) / _shard_size(setup)
+    part, dims = setup.part_of(model), setup.dims
+    unsplit = part.outer + part.experts * (dims.expert_size == 1)  # of which each rank of tensor parallel has a copy
+    return (unsplit - part.borrowed + (part.parameters - unsplit) / dims.tensor_size) / _shard_size(setup)
 
 
 def _trained(setup: Setup, model: ModelSize) -> float:
@@ -138,8 +138,8 @@ def _trained(setup: Setup, model: ModelSize) -> float:
 
 def _networks(setup: Setup) -> list[PassMemory]:
     # `check` may plan for GPUs from a machine that has none.
-    grid = replace(setup.grid, device=torch.device("cuda")) if setup.machine.gpu else setup.grid
-    options = grid, setup.gradient_checkpointing, not setup.lora_rank
+    dims = replace(setup.dims, device=torch.device("cuda")) if setup.machine.gpu else setup.dims
+    options = dims, setup.gradient_checkpointing, not setup.lora_rank
     return [
         PassMemory(setup.part_of(model), *options, FP32 * _trained(setup, model), setup.stage)
         for model in filter(None, (setup.policy, setup.critic))
@@ -148,16 +148,16 @@ def _networks(setup: Setup) -> list[PassMemory]:
 
 def _passes(setup: Setup, sizes: PassSizes) -> Parts:
     """The fullest moment of any pass. Working copies count as far as they add to the other two parts' own peaks."""
-    grid, itemsize, networks = setup.grid, setup.grid.dtype.itemsize, _networks(setup)
+    dims, itemsize, networks = setup.dims, setup.dims.dtype.itemsize, _networks(setup)
     update, rollout = (_micro_batch(setup, sizes, setup.responses / parts) for parts in (setup.updates, 1))
     peaks = [network.updating(*update) for network in networks]
     peaks += [network.evaluating(rollout.tokens, rollout.chunk_tokens) for network in networks]
     if setup.teacher:
-        teacher = PassMemory(setup.part_of(setup.teacher), grid, False, False, 0)
+        teacher = PassMemory(setup.part_of(setup.teacher), dims, False, False, 0)
         peaks.append(teacher.evaluating(rollout.tokens, rollout.chunk_tokens))
     for model, batch in setup.reward_models:
         scored = min(batch, math.ceil(setup.responses / setup.ranks)) * setup.longest
-        peaks.append(itemsize * (scored * model.live_in_a_layer + (model.outer + 2 * model.block) * grid.is_sharded))
+        peaks.append(itemsize * (scored * model.live_in_a_layer + (model.outer + 2 * model.block) * dims.is_sharded))
 
     gradients = max(network.gradients_on_device for network in networks)
     activations = max(each.activations(*update) for each in networks)
@@ -173,13 +173,13 @@ class _MicroBatch(NamedTuple):
 
 def _micro_batch(setup: Setup, sizes: PassSizes, responses: float) -> _MicroBatch:
     """The largest that a rank gets, when all share so many responses."""
-    rows, parts = math.ceil(responses / (setup.ranks // setup.grid.replica_size)), setup.grid.sequence_size
+    rows, parts = math.ceil(responses / (setup.ranks // setup.dims.replica_size)), setup.dims.sequence_size
     with_logits = rows * setup.response_tokens / parts
     own = with_logits + math.ceil(rows / setup.samples_per_prompt) * setup.prompt_tokens / parts
     together = setup.samples_per_prompt if setup.engine is None else 1  # a pair is never parted
     budget: float = sizes.micro_batch_tokens
-    if setup.grid.pipeline_size > 1:
-        budget = min(budget, tokens_to_fill_pipeline(own * parts, setup.grid) / parts)
+    if setup.dims.pipeline_size > 1:
+        budget = min(budget, tokens_to_fill_pipeline(own * parts, setup.dims) / parts)
     tokens = min(max(budget, together * setup.longest / parts), own)
     return _MicroBatch(tokens, min(sizes.logit_chunk_tokens, with_logits), tokens < own)
 
@@ -192,8 +192,8 @@ def _engine(setup: Setup) -> tuple[Parts, Parts]:
         return {} if engine.sleep and gpu else held, held
     if not isinstance(engine, TorchEngine):
         return {}, {}
-    itemsize = engine.dtype_beside(setup.grid.dtype).itemsize
-    if setup.grid.is_sharded or itemsize != FP32:
+    itemsize = engine.dtype_beside(setup.dims.dtype).itemsize
+    if setup.dims.is_sharded or itemsize != FP32:
         copy = itemsize * policy.parameters
     else:  # it shares the actor's weights, but for those with adapters merged in
         copy = FP32 * (policy.parameters - policy.outer) * bool(setup.lora_rank)
@@ -211,7 +211,7 @@ def _engine(setup: Setup) -> tuple[Parts, Parts]:
 
 
 def _vllm_share(setup: Setup, engine: VLLMEngine, gpu: float) -> float:
-    state, on_host = _state(setup), setup.grid.cpu_offload
+    state, on_host = _state(setup), setup.dims.cpu_offload
     held = 0 if on_host else state["reward models"] if engine.offload_trainer else sum(state.values())
     gradients = 0 if on_host else FP32 * _trained(setup, setup.policy)
     return engine.gpu_memory_utilization or automatic_share(

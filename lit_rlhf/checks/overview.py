@@ -78,12 +78,12 @@ def histogram(lengths: list[int], for_training: int, for_validation: int) -> lis
 
 def batch_arithmetic(module: RLHFModule, data: RolloutDataModule, trainer: Trainer, setup: Setup) -> list[str]:
     prompts, epochs, per_epoch = data.prompts_per_iteration, module.batching.update_epochs, len(data.train_batches)
-    per_update, teams = setup.responses / setup.updates, setup.ranks // setup.grid.replica_size
+    per_update, replicas = setup.responses / setup.updates, setup.ranks // setup.dims.replica_size
     iterations, left_over = configured_iterations(data, trainer), len(data.train_batches.prompts) % prompts
     sharers = (
-        counted(teams, "rank")
-        if setup.grid.replica_size == 1
-        else f"{counted(teams, 'team')} of {setup.grid.replica_size}"
+        counted(replicas, "rank")
+        if setup.dims.replica_size == 1
+        else f"{counted(replicas, 'model-parallel group')} of {setup.dims.replica_size}"
     )
     times = "once" if epochs == 1 else f"{epochs} times"
     sizes, length = estimate_memory(setup).sizes, "no set length"

@@ -10,7 +10,7 @@ from lit_rlhf.datamodule import RolloutDataModule
 from lit_rlhf.errors import UsageError, suggest, warn
 from lit_rlhf.modules.supervised import SupervisedModule
 from lit_rlhf.parallel.launch import check_launch
-from lit_rlhf.parallel.strategies import grid_of
+from lit_rlhf.parallel.strategies import dims_of
 from lit_rlhf.trainer import RLHFTrainer
 from lit_rlhf.training.validation import validation_metric_names
 
@@ -38,7 +38,7 @@ def check_callbacks(module: Module, trainer: RLHFTrainer) -> None:
 
 
 def check_layout(module: Module, data: Data, trainer: RLHFTrainer) -> None:
-    module.check_networks(grid_of(trainer), world_size=trainer.num_devices * trainer.num_nodes)
+    module.check_networks(dims_of(trainer), world_size=trainer.num_devices * trainer.num_nodes)
     ranks = trainer.num_devices * trainer.num_nodes
     size = data.engine.ranks_per_replica if isinstance(data, RolloutDataModule) else 1
     if ranks % size:

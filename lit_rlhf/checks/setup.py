@@ -17,8 +17,8 @@ from lit_rlhf.engines.vllm_options import vllm_is_installed
 from lit_rlhf.models.sizes import ModelSize
 from lit_rlhf.modules.rl import RLHFModule
 from lit_rlhf.modules.supervised import SupervisedModule
-from lit_rlhf.parallel.grid import Grid
-from lit_rlhf.parallel.strategies import grid_of
+from lit_rlhf.parallel.dims import ParallelDims
+from lit_rlhf.parallel.strategies import dims_of
 from lit_rlhf.rewards import BySourceReward, ClassifierReward, EnsembleReward, Reward
 from lit_rlhf.rewards.mix import Unscored
 from lit_rlhf.room import free_memory
@@ -55,7 +55,7 @@ class Setup:
     machine: Machine
     ranks_per_node: int
     nodes: int
-    grid: Grid
+    dims: ParallelDims
     engine: Engine | None  # None where nothing is sampled
     policy: ModelSize
     critic: ModelSize | None
@@ -90,7 +90,7 @@ class Setup:
             machine=machine,
             ranks_per_node=trainer.num_devices,
             nodes=trainer.num_nodes,
-            grid=grid_of(trainer),
+            dims=dims_of(trainer),
             policy=ModelSize.of(module.policy_source, targets, with_head=module.trained_role == "actor"),
             critic=ModelSize.of(module.critic_source, targets, with_head=False) if module.critic_source else None,
             teacher=ModelSize.of(module.teacher_source) if module.teacher_source else None,
@@ -109,10 +109,10 @@ class Setup:
 
     @property
     def stages(self) -> list[Self]:
-        return [replace(self, stage=stage) for stage in range(self.grid.pipeline_size)]
+        return [replace(self, stage=stage) for stage in range(self.dims.pipeline_size)]
 
     def part_of(self, model: ModelSize) -> ModelSize:
-        return model.on_stage(self.stage, self.grid.pipeline_size)
+        return model.on_stage(self.stage, self.dims.pipeline_size)
 
     @property
     def longest(self) -> int:

@@ -32,7 +32,7 @@ from lit_rlhf.models.loading import backbone_of, fuse_activations, load_config, 
 from lit_rlhf.models.norms import shorten_norms
 from lit_rlhf.models.onednn import laid_out_for_decoding
 from lit_rlhf.models.vision import PLAIN, Vision
-from lit_rlhf.parallel.grid import active_grid
+from lit_rlhf.parallel.dims import active_dims
 from lit_rlhf.parallel.transfer import indices
 from lit_rlhf.rollout import TokenIds
 
@@ -65,13 +65,13 @@ class TorchEngine(Engine):
 
     def start(self, source: ModelSource, device: torch.device, longest: int) -> None:
         self.device, self.tokenizer = device, load_tokenizer(source)
-        self.dtype = self.dtype_beside(active_grid().dtype)
+        self.dtype = self.dtype_beside(active_dims().dtype)
         # The weights are never touched, and so take no memory, before `load_weights` replaces them.
         with no_init_weights(), isolate_rng():
             kind = model_class(AutoModelForCausalLM, source, config := load_config(source))
             self.model = kind.from_config(config, dtype=self.dtype, trust_remote_code=source.trust_remote_code)
         # Among ranks, who encodes an image first is a matter of chance, and rounding must not depend on that.
-        user = "engine" if active_grid().is_sharded else ""
+        user = "engine" if active_dims().is_sharded else ""
         self._vision = source.processor and Vision(backbone_of(self.model), source, user)
         self.model.tie_weights()
         self._adapter_hooks: list[RemovableHandle] = []

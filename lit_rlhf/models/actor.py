@@ -17,7 +17,7 @@ from lit_rlhf.models.matmul import exact_products
 from lit_rlhf.models.network import Network
 from lit_rlhf.models.packing import PROBE, Packing, agree, hidden_states
 from lit_rlhf.models.sampling_mask import SamplingMask
-from lit_rlhf.parallel.grid import ONE_PROCESS, Grid
+from lit_rlhf.parallel.dims import ONE_PROCESS, ParallelDims
 from lit_rlhf.truncation import TopKTopP
 
 
@@ -25,15 +25,15 @@ class Actor(Network):
     """Scores response tokens. All work is inside `forward`, where FSDP2 has gathered the head."""
 
     def __init__(
-        self, source: ModelSource, chunk_tokens: int = 256, grid: Grid = ONE_PROCESS, lora: Lora | None = None
+        self, source: ModelSource, chunk_tokens: int = 256, dims: ParallelDims = ONE_PROCESS, lora: Lora | None = None
     ) -> None:
         super().__init__(source)
         self.chunk_tokens = chunk_tokens
-        self.lm = load_model(AutoModelForCausalLM, source, grid)
+        self.lm = load_model(AutoModelForCausalLM, source, dims)
         with self._inspecting(lora):
             self.head_is_separable = self._probe_head()
             self.packing = Packing.probe(self.backbone, None if self.head_is_separable else self._all_logprobs)
-            self._unsplit_logprobs = self._logprobs_of_probe() if grid.splits_models else None
+            self._unsplit_logprobs = self._logprobs_of_probe() if dims.splits_models else None
 
     @property
     def transformer(self) -> PreTrainedModel:
@@ -58,8 +58,8 @@ class Actor(Network):
         with self._computing(sequences):
             logits = self._factored_logits(layout) if self.head_is_separable else self._full_logits(layout)
         logits = replace(logits, temperature=temperature)
-        if self.grid.dtype != torch.float32:
-            logits = logits.to(self.grid.dtype)
+        if self.dims.dtype != torch.float32:
+            logits = logits.to(self.dims.dtype)
         if lend_logits:
             # FSDP2 frees the gathered head when this pass ends.
             weight, bias = (None if part is None else part.clone() for part in (logits.weight, logits.bias))
@@ -69,10 +69,10 @@ class Actor(Network):
         stats = token_stats(logits, targets, self.chunk_tokens, reference, mask)
         return TokenStats(*(self._by_response(stat, layout, sequences) for stat in stats))
 
-    def place(self, grid: Grid) -> None:
-        super().place(grid)
+    def place(self, dims: ParallelDims) -> None:
+        super().place(dims)
         # A plan or an attention of a new kind could go wrong without an error.
-        tolerance = 1e-4 if grid.dtype == torch.float32 else 0.1
+        tolerance = 1e-4 if dims.dtype == torch.float32 else 0.1
         unsplit = self._unsplit_logprobs
         if unsplit is not None and not agree(self._logprobs_of_probe(), unsplit, tolerance):
             raise UsageError(

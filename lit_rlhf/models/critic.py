@@ -18,8 +18,8 @@ from lit_rlhf.models.loading import (
 from lit_rlhf.models.lora import Lora
 from lit_rlhf.models.network import Network
 from lit_rlhf.models.packing import Packing, hidden_states
+from lit_rlhf.parallel.dims import ONE_PROCESS, ParallelDims
 from lit_rlhf.parallel.fsdp import whole
-from lit_rlhf.parallel.grid import ONE_PROCESS, Grid
 
 # An exported critic is a bare transformer, whose config has this key, and the head in this file.
 EXPORTED_KEY, HEAD_FILE = "has_value_head", "value_head.safetensors"
@@ -28,9 +28,9 @@ EXPORTED_KEY, HEAD_FILE = "has_value_head", "value_head.safetensors"
 class Critic(Network):
     """Predicts the return before each response token. It starts at 0, or from a critic's or reward model's head."""
 
-    def __init__(self, source: ModelSource, grid: Grid = ONE_PROCESS, lora: Lora | None = None) -> None:
+    def __init__(self, source: ModelSource, dims: ParallelDims = ONE_PROCESS, lora: Lora | None = None) -> None:
         super().__init__(source)
-        self.backbone, head = _load(source, grid)
+        self.backbone, head = _load(source, dims)
         self.head = nn.Linear(head["weight"].shape[1], 1, device="meta")
         self.head.load_state_dict({"bias": head["weight"].new_zeros(1)} | head, assign=True)
         with self._inspecting(lora):
@@ -51,16 +51,16 @@ class Critic(Network):
         return self._by_response(values, layout, sequences)
 
 
-def _load(source: ModelSource, grid: Grid) -> tuple[PreTrainedModel, dict[str, Tensor]]:
+def _load(source: ModelSource, dims: ParallelDims) -> tuple[PreTrainedModel, dict[str, Tensor]]:
     """The backbone, and the weights that the head starts with."""
     config = load_config(source)
     if getattr(config, EXPORTED_KEY, False):
         with explained(source):
             head = load_file(find_file(source, HEAD_FILE))
-        return load_model(AutoModel, source, grid), {name: tensor.float() for name, tensor in head.items()}
+        return load_model(AutoModel, source, dims), {name: tensor.float() for name, tensor in head.items()}
 
     is_scorer = any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
-    model = load_model(AutoModelForSequenceClassification if is_scorer else AutoModelForCausalLM, source, grid)
+    model = load_model(AutoModelForSequenceClassification if is_scorer else AutoModelForCausalLM, source, dims)
     output = getattr(model, "score", None) if is_scorer else model.get_output_embeddings()
     if is_scorer and isinstance(output, nn.Linear) and output.out_features == 1:
         return backbone_of(model), {name: whole(tensor).clone() for name, tensor in output.state_dict().items()}

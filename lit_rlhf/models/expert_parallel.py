@@ -14,34 +14,34 @@ from lit_rlhf.errors import UsageError
 from lit_rlhf.host import ModelSource
 from lit_rlhf.models.experts import count_of, stacked_experts, takes_choices, twin_of
 from lit_rlhf.models.loading import load_skeleton
+from lit_rlhf.parallel.dims import ParallelDims
 from lit_rlhf.parallel.exchange import Exchange
 from lit_rlhf.parallel.fsdp import local
-from lit_rlhf.parallel.grid import Grid
 from lit_rlhf.parallel.sharding import expert_shard_dim
 
 
 class ExpertParallel(ParallelStyle):
     """For a module of transformers' stacked experts."""
 
-    def __init__(self, grid: Grid) -> None:
-        self.grid = grid
+    def __init__(self, dims: ParallelDims) -> None:
+        self.dims = dims
 
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
         for name, weight in list(module.named_parameters(recurse=False)):
             own = distribute_tensor(weight.detach(), device_mesh, [Shard(0)], src_data_rank=None)
             setattr(module, name, nn.Parameter(own, weight.requires_grad))
         # FSDP2 averages a gradient over the ranks that hold the weight, which for an expert are fewer.
-        factor = self.grid.tensor_size / self.grid.expert_size
+        factor = self.dims.tensor_size / self.dims.expert_size
         exchange = vars(module)["exchange"] = Exchange(device_mesh.get_group(), count_of(module), factor)
-        module.forward = partial(_forward, module, exchange, self.grid)
+        module.forward = partial(_forward, module, exchange, self.dims)
         return module
 
 
-def expert_plan(model: nn.Module, grid: Grid) -> dict[nn.Module, ParallelStyle]:
-    return {experts: ExpertParallel(grid) for experts in stacked_experts(model) if grid.expert_size > 1}
+def expert_plan(model: nn.Module, dims: ParallelDims) -> dict[nn.Module, ParallelStyle]:
+    return {experts: ExpertParallel(dims) for experts in stacked_experts(model) if dims.expert_size > 1}
 
 
-def check_expert_parallel(sources: Iterable[ModelSource], grid: Grid, world_size: int) -> None:
+def check_expert_parallel(sources: Iterable[ModelSource], dims: ParallelDims, world_size: int) -> None:
     """Refuse experts that cannot be split so, without loading weights. A dense model may run beside a mixture."""
     models = list(map(load_skeleton, sources))
     if not any(map(stacked_experts, models)):
@@ -51,11 +51,11 @@ def check_expert_parallel(sources: Iterable[ModelSource], grid: Grid, world_size
         )
     for model in models:
         for experts in stacked_experts(model):
-            _require_divisible(model, experts, grid, world_size)
+            _require_divisible(model, experts, dims, world_size)
 
 
-def _require_divisible(model: PreTrainedModel, experts: nn.Module, grid: Grid, world_size: int) -> None:
-    kind, size, count = model.config.model_type, grid.expert_size, count_of(experts)
+def _require_divisible(model: PreTrainedModel, experts: nn.Module, dims: ParallelDims, world_size: int) -> None:
+    kind, size, count = model.config.model_type, dims.expert_size, count_of(experts)
     weights = list(experts.parameters(recurse=False))
     is_all_stacked = len(weights) == len(experts.state_dict()) and all(len(weight) == count for weight in weights)
     if not (takes_choices(experts) and is_all_stacked):
@@ -63,33 +63,33 @@ def _require_divisible(model: PreTrainedModel, experts: nn.Module, grid: Grid, w
     if count % size:
         raise UsageError(f"expert_parallel_size {size} does not divide {kind}'s {count} experts.")
     for weight in weights:
-        expert_shard_dim(weight, size, max(grid.ranks_with_a_copy(world_size) // size, 1))
+        expert_shard_dim(weight, size, max(dims.ranks_with_a_copy(world_size) // size, 1))
 
 
 @torch.compiler.disable
 def _forward(
     experts: nn.Module,
     exchange: Exchange,
-    grid: Grid,
+    dims: ParallelDims,
     hidden_states: Tensor,
     top_k_index: Tensor,
     top_k_weights: Tensor,
 ) -> Tensor:
     """[tokens, hidden], and each token's experts and their weights, [tokens, k]"""
-    states, chosen, weights = (_own_share(each, grid) for each in (hidden_states, top_k_index, top_k_weights))
+    states, chosen, weights = (_own_share(each, dims) for each in (hidden_states, top_k_index, top_k_weights))
     outputs = exchange(states, chosen, partial(_compute, experts))
     mixed = torch.bmm(weights.to(outputs.dtype)[:, None], outputs).squeeze(1)
-    if grid.tensor_size > 1:
+    if dims.tensor_size > 1:
         shape = {"shape": hidden_states.shape, "stride": (hidden_states.shape[1], 1)}
-        mixed = DTensor.from_local(mixed, grid.tensor_mesh, [Shard(0)], **shape).full_tensor()  # type: ignore[arg-type]
+        mixed = DTensor.from_local(mixed, dims.tensor_mesh, [Shard(0)], **shape).full_tensor()  # type: ignore[arg-type]
     return mixed.clone()  # FSDP2's hook on a view would be lost if the model added to it in place
 
 
-def _own_share(by_token: Tensor, grid: Grid) -> Tensor:
+def _own_share(by_token: Tensor, dims: ParallelDims) -> Tensor:
     """The ranks of tensor parallel all have the same tokens, and each sends its run of them."""
-    if grid.tensor_size == 1:
+    if dims.tensor_size == 1:
         return by_token
-    return DTensor.from_local(by_token, grid.tensor_mesh, [Replicate()]).redistribute(placements=[Shard(0)]).to_local()
+    return DTensor.from_local(by_token, dims.tensor_mesh, [Replicate()]).redistribute(placements=[Shard(0)]).to_local()
 
 
 def _compute(experts: nn.Module, rows: Tensor, expert_of_row: Tensor) -> Tensor:

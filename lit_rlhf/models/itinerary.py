@@ -16,7 +16,7 @@ from torch import Tensor
 from lit_rlhf.errors import UsageError
 from lit_rlhf.models.layout import Layout, Sequences
 from lit_rlhf.models.stage import Stage
-from lit_rlhf.parallel.grid import Grid
+from lit_rlhf.parallel.dims import ParallelDims
 from lit_rlhf.parallel.pipeline import Relay, Slot, run_stages
 
 
@@ -75,12 +75,12 @@ def followed() -> Itinerary | Relay:
 
 
 @torch.no_grad()
-def through_stages(read: Callable[[Sequences], Tensor], sequences: Sequences, grid: Grid) -> Tensor:
+def through_stages(read: Callable[[Sequences], Tensor], sequences: Sequences, dims: ParallelDims) -> Tensor:
     """What `read` gives for one micro-batch, on every rank."""
     work = _OnePass(read, sequences, Itinerary.of(lambda: read(sequences)))
     with work.itinerary.opened():
-        run_stages(work, 1, grid)
-    return grid.from_stage(grid.pipeline_size - 1, work.result)
+        run_stages(work, 1, dims)
+    return dims.from_stage(dims.pipeline_size - 1, work.result)
 
 
 @dataclass

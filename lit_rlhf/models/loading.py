@@ -32,8 +32,8 @@ from lit_rlhf.host import ModelSource
 from lit_rlhf.models.adapter_source import base_of, holder_of, merged, optional_file
 from lit_rlhf.models.norms import fuse_norms
 from lit_rlhf.parallel import ranks
+from lit_rlhf.parallel.dims import ONE_PROCESS, ParallelDims
 from lit_rlhf.parallel.fsdp import local
-from lit_rlhf.parallel.grid import ONE_PROCESS, Grid
 from lit_rlhf.parallel.sharding import keep_with_root
 from lit_rlhf.parallel.staging import stage
 
@@ -126,7 +126,7 @@ def load_skeleton(source: ModelSource, auto_class: Any = AutoModelForCausalLM, c
 def load_model(
     auto_class: Any,
     source: ModelSource,
-    grid: Grid = ONE_PROCESS,
+    dims: ParallelDims = ONE_PROCESS,
     weights: dict[str, Tensor] | None = None,
     adds_score_head: bool = False,
 ) -> PreTrainedModel:
@@ -149,10 +149,10 @@ def load_model(
     options: dict[str, Any] = {"dtype": torch.float32, "trust_remote_code": source.trust_remote_code}
     # Newer transformers would swap in the hub's kernels at each switch between train and eval, and drop our forwards.
     options["use_kernels"] = False
-    is_staged = grid.is_sharded and ranks.world_size() > 1
+    is_staged = dims.is_sharded and ranks.world_size() > 1
     if is_staged or weights is not None:
         skeleton = load_skeleton(source, auto_class, config)
-        loader, config = _staging(type(skeleton), grid.world_mesh) if is_staged else type(skeleton), skeleton.config
+        loader, config = _staging(type(skeleton), dims.world_mesh) if is_staged else type(skeleton), skeleton.config
         options["state_dict"] = weights
     with explained(source), _transposing_slices():
         model, report = loader.from_pretrained(name, config=config, output_loading_info=True, **options)
@@ -172,11 +172,11 @@ def load_model(
         elif config.model_type == _ROUTER_MODEL and hasattr(part, _ROUTER_OPTION):
             part.register_forward_pre_hook(_leave_train_mode)
     fuse_activations(_set_tower_apart(model, source))
-    if grid.is_sharded and grid.device.type != "cpu":  # the kernel wants weights of its input's type, as FSDP2 gives
+    if dims.is_sharded and dims.device.type != "cpu":  # the kernel wants weights of its input's type, as FSDP2 gives
         fuse_norms(model)
     # The probes run on the device, as kernels such as fla's take no CPU tensor. Only one that is yet to be sharded
     # stays behind: it may not fit whole.
-    return model if grid.is_sharded and not is_staged else model.to(grid.device)
+    return model if dims.is_sharded and not is_staged else model.to(dims.device)
 
 
 def backbone_of(model: PreTrainedModel) -> PreTrainedModel:

@@ -32,8 +32,8 @@ from lit_rlhf.models.stage import Stage
 from lit_rlhf.models.tensor_parallel import check_tensor_parallel, tensor_plan
 from lit_rlhf.models.vision import Vision
 from lit_rlhf.models.vision_probe import probe_vision
+from lit_rlhf.parallel.dims import ONE_PROCESS, ParallelDims
 from lit_rlhf.parallel.fsdp import whole
-from lit_rlhf.parallel.grid import ONE_PROCESS, Grid
 from lit_rlhf.parallel.pipeline import Relay
 from lit_rlhf.parallel.sharding import blocks, place, prefetch_in_order
 from lit_rlhf.parallel.staging import readable
@@ -45,7 +45,7 @@ class Network(nn.Module):
     def __init__(self, source: ModelSource) -> None:
         super().__init__()
         self.source = source
-        self.grid = ONE_PROCESS  # until it is placed
+        self.dims = ONE_PROCESS  # until it is placed
         self.stage: Stage | None = None  # under pipeline parallel
         self.routers: Routers | None = None  # of a mixture whose load is logged, and whose routing may be replayed
         self.vision: Vision | None = None  # in a run with images
@@ -55,25 +55,25 @@ class Network(nn.Module):
     def transformer(self) -> PreTrainedModel:
         raise NotImplementedError
 
-    def place(self, grid: Grid) -> None:
+    def place(self, dims: ParallelDims) -> None:
         """Move to the device, or into this rank's shards."""
         backbone = backbone_of(self.transformer)
-        if grid.sequence_size > 1 and not self.packing.takes_segments:
+        if dims.sequence_size > 1 and not self.packing.takes_segments:
             raise UsageError(
                 f"sequence_parallel_size must be 1, as {self.source.name} cannot be packed without a mask."
             )
-        self.packing = self.packing.with_flash(backbone.config, grid.device, grid.dtype)
-        plan = tensor_plan(backbone) if grid.tensor_size > 1 else None
-        if grid.pipeline_size == 1:
-            place_model(self, grid, plan)
+        self.packing = self.packing.with_flash(backbone.config, dims.device, dims.dtype)
+        plan = tensor_plan(backbone) if dims.tensor_size > 1 else None
+        if dims.pipeline_size == 1:
+            place_model(self, dims, plan)
         else:
-            cuts = Cuts(self, self.transformer, grid.pipeline_size)
+            cuts = Cuts(self, self.transformer, dims.pipeline_size)
             with readable(self.transformer), exact_products():
                 cuts.probe()
-            self.stage = Stage(cuts, self.transformer, grid)
-            place_model(self, grid, plan, self.stage.absent)
+            self.stage = Stage(cuts, self.transformer, dims)
+            place_model(self, dims, plan, self.stage.absent)
             prefetch_in_order(self, self.stage.layers)  # type: ignore[arg-type]
-        self.grid = grid
+        self.dims = dims
 
     def checkpoint_activations(self) -> None:
         if not self.transformer.supports_gradient_checkpointing:
@@ -120,13 +120,13 @@ class Network(nn.Module):
     def _computing(self, sequences: Sequences) -> Iterator[None]:
         """Around the transformer's forward pass."""
         passes = 1 + self._backward_cost * torch.is_grad_enabled()
-        self._flops_done += passes * self.flops(sequences) / self.grid.replica_size
+        self._flops_done += passes * self.flops(sequences) / self.dims.replica_size
         embedding = self.transformer.get_input_embeddings()
-        adds_rows = self.grid.device.type == "cpu" and not self.grid.is_sharded and isinstance(embedding, nn.Embedding)
+        adds_rows = self.dims.device.type == "cpu" and not self.dims.is_sharded and isinstance(embedding, nn.Embedding)
         is_plain = torch.is_grad_enabled() and not self._recomputes_by_itself
         with (
             nullcontext() if self.routers is None else self.routers.following(sequences, self._lay_out),
-            self.grid.autocast(),
+            self.dims.autocast(),
             recomputing_cheap_activations() if is_plain else nullcontext(),
             _adding_rows(embedding) if adds_rows else nullcontext(),
             nullcontext() if self.stage is None else self.stage.running(cast(Relay, followed()).take()),
@@ -140,8 +140,8 @@ class Network(nn.Module):
         shape, way = (len(sequences.responses), sequences.width), followed()
         if isinstance(way, Itinerary):
             way.calls.append(Call(self.stage, self._lay_out, torch.is_grad_enabled()))
-            return torch.zeros(shape, device=self.grid.device)
-        if self.grid.is_last_stage:
+            return torch.zeros(shape, device=self.dims.device)
+        if self.dims.is_last_stage:
             return None
         with self._computing(sequences):
             states = self.stage.cuts.until_cut(layout)
@@ -149,23 +149,23 @@ class Network(nn.Module):
 
     def _read_once(self, read: Callable[[Sequences], Tensor], sequences: Sequences) -> Tensor:
         """Outside the runner, with no gradient. Every rank must call it."""
-        return read(sequences) if self.stage is None else through_stages(read, sequences, self.grid)
+        return read(sequences) if self.stage is None else through_stages(read, sequences, self.dims)
 
     def _lay_out(self, sequences: Sequences) -> Layout:
-        mesh = self.grid.sequence_mesh if self.grid.sequence_size > 1 else None
+        mesh = self.dims.sequence_mesh if self.dims.sequence_size > 1 else None
         # A later stage's first weight is a layer's, which FSDP2 has yet to fetch and cast.
-        layout = self.packing.lay_out(sequences, self.transformer, mesh, self.grid if self.stage else None)
+        layout = self.packing.lay_out(sequences, self.transformer, mesh, self.dims if self.stage else None)
         if self.vision is None:
             if any(map(images_of, sequences.prompts)):
                 raise UsageError(f"{self.source.name} was loaded for text alone, and cannot take these images.")
             return layout
-        with self.grid.autocast():
-            return self.vision.add_to(layout, self.grid.dtype)
+        with self.dims.autocast():
+            return self.vision.add_to(layout, self.dims.dtype)
 
     def _by_response(self, flat: Tensor, layout: Layout, sequences: Sequences) -> Tensor:
         """One number for each token that this rank read -> [B, T]"""
         if layout.own is not None:
-            flat = assemble(flat, layout.own, sum(map(len, sequences.responses)), self.grid.sequence_mesh)
+            flat = assemble(flat, layout.own, sum(map(len, sequences.responses)), self.dims.sequence_mesh)
         if self.vision is not None and self.source.trains_vision_tower and torch.is_grad_enabled():
             flat = flat + self.vision.zero()
         return sequences.pad(flat)
@@ -183,45 +183,45 @@ def _adding_rows(embedding: nn.Embedding) -> Iterator[None]:
 
 def place_model(
     model: nn.Module,
-    grid: Grid,
+    dims: ParallelDims,
     plan: Mapping[nn.Module, ParallelStyle] | None = None,
     absent: Collection[nn.Module] = (),
 ) -> None:
     """Put any model on its devices, with the fastest products there."""
-    place(model, grid, plan, absent, expert_plan(model, grid))
-    if grid.dtype != torch.float32 and not grid.is_sharded:  # FSDP2 casts the weights that it gathers
-        cast_experts(model, grid.dtype)
-    if grid.device.type == "cpu":
+    place(model, dims, plan, absent, expert_plan(model, dims))
+    if dims.dtype != torch.float32 and not dims.is_sharded:  # FSDP2 casts the weights that it gathers
+        cast_experts(model, dims.dtype)
+    if dims.device.type == "cpu":
         speed_up_products(model)
-    if grid.device.type == "cpu" and not grid.is_sharded:
+    if dims.device.type == "cpu" and not dims.is_sharded:
         shorten_norms(model)
 
 
-def check_network(source: ModelSource, grid: Grid, lora: Lora | None) -> None:
+def check_network(source: ModelSource, dims: ParallelDims, lora: Lora | None) -> None:
     """Refuse, without loading weights, a model that cannot be split or adapted in this way."""
     if source.processor is not None:
-        _check_images(source, grid)
-    if grid.replica_size == 1 and lora is None:
+        _check_images(source, dims)
+    if dims.replica_size == 1 and lora is None:
         return
     skeleton = load_skeleton(source)
-    if grid.tensor_size > 1:
-        check_tensor_parallel(backbone_of(skeleton), grid.tensor_size)
-    if grid.sequence_size > 1 and (obstacle := obstacle_by_design(backbone_of(skeleton))):
+    if dims.tensor_size > 1:
+        check_tensor_parallel(backbone_of(skeleton), dims.tensor_size)
+    if dims.sequence_size > 1 and (obstacle := obstacle_by_design(backbone_of(skeleton))):
         raise UsageError(f"sequence_parallel_size must be 1 for {skeleton.config.model_type}, as {obstacle}.")
-    if grid.pipeline_size > 1:
-        Cuts(skeleton, skeleton, grid.pipeline_size)
+    if dims.pipeline_size > 1:
+        Cuts(skeleton, skeleton, dims.pipeline_size)
     if lora is not None:
         lora.peft_config(skeleton)
 
 
-def _check_images(source: ModelSource, grid: Grid) -> None:
+def _check_images(source: ModelSource, dims: ParallelDims) -> None:
     config, policy = load_config(source), load_config(source.processor.source)
     if config.model_type != policy.model_type:
         raise UsageError(
             f"{source.name} is a {config.model_type} model, so it cannot read the images of a {policy.model_type} "
             "policy. Choose one from the same family."
         )
-    for option, size in {"sequence": grid.sequence_size, "pipeline": grid.pipeline_size}.items():
+    for option, size in {"sequence": dims.sequence_size, "pipeline": dims.pipeline_size}.items():
         if size > 1:
             raise UsageError(f"{option}_parallel_size must be 1 in a run with images.")
 

@@ -17,7 +17,7 @@ from lit_rlhf.models.flash import flash_obstacle
 from lit_rlhf.models.layout import Layout, Sequences, packed, padded
 from lit_rlhf.models.loading import layer_configs, layer_types
 from lit_rlhf.models.segments import Head, Segments
-from lit_rlhf.parallel.grid import Grid
+from lit_rlhf.parallel.dims import ParallelDims
 from lit_rlhf.rollout import TokenIds
 
 # Two trees of unequal depth: any leak between branches or trees, or a wrong position, shows.
@@ -95,10 +95,14 @@ class Packing:
         return self.takes_padding and (length - 1 > self.rope_switch) == (other - 1 > self.rope_switch)
 
     def lay_out(
-        self, sequences: Sequences, model: PreTrainedModel, mesh: DeviceMesh | None = None, grid: Grid | None = None
+        self,
+        sequences: Sequences,
+        model: PreTrainedModel,
+        mesh: DeviceMesh | None = None,
+        dims: ParallelDims | None = None,
     ) -> Layout:
-        """`mesh` holds the ranks of sequence parallel. A `grid` gives the device and the type in the model's place."""
-        device, dtype = (model.device, model.dtype) if grid is None else (grid.device, grid.dtype)
+        """`mesh` holds the ranks of sequence parallel. `dims` gives the device and the type in the model's place."""
+        device, dtype = (model.device, model.dtype) if dims is None else (dims.device, dims.dtype)
         part, parts, group = (0, 1, None) if mesh is None else (mesh.get_local_rank(), mesh.size(), mesh.get_group())
         if self.longest and sequences.longest <= self.longest:
             segments = partial(Segments, flash_heads=self.flash_heads, group=group) if self.takes_segments else None

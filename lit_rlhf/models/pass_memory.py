@@ -6,7 +6,7 @@ Activations, gathered weights and gradients peak at different moments, so each m
 from dataclasses import dataclass
 
 from lit_rlhf.models.sizes import ModelSize
-from lit_rlhf.parallel.grid import Grid
+from lit_rlhf.parallel.dims import ParallelDims
 
 FP32 = 4
 _LOGIT_COPIES = 3  # the log-probs, in place of the logits, and two temporaries
@@ -18,7 +18,7 @@ class PassMemory:
     """Tokens are those on this rank."""
 
     model: ModelSize
-    grid: Grid
+    dims: ParallelDims
     gradient_checkpointing: bool
     trains_all: bool  # or else only adapters
     gradients: float  # this rank's shards of them
@@ -26,13 +26,13 @@ class PassMemory:
 
     def updating(self, tokens: float, chunk_tokens: float, accumulates: bool = True) -> float:
         """The peak of a forward and backward pass. Unless it `accumulates`, there is no gradient before it."""
-        model, grid, itemsize, learns = self.model, self.grid, self._itemsize, self.trains_all
-        if not grid.is_sharded:
+        model, dims, itemsize, learns = self.model, self.dims, self._itemsize, self.trains_all
+        if not dims.is_sharded:
             cast = model.outer + model.block if self.gradient_checkpointing else model.parameters
             copies = itemsize * cast * (itemsize < FP32) + learns * 2 * FP32 * model.width * model.vocabulary
             return self.gradients + copies + self.activations(tokens, chunk_tokens)
 
-        block, gradients = model.block_on(grid), self.gradients_on_device
+        block, gradients = model.block_on(dims), self.gradients_on_device
         earlier = gradients * accumulates
         # The embedding, the head and its gradient stay whole throughout, and the next block is fetched ahead.
         whole = itemsize * (model.outer + learns * model.head + block)
@@ -55,7 +55,7 @@ class PassMemory:
     def evaluating(self, tokens: float, chunk_tokens: float) -> float:
         """The peak of a pass without gradients."""
         model, itemsize = self.model, self._itemsize
-        weights = itemsize * (model.outer + 2 * model.block_on(self.grid)) * self.grid.is_sharded
+        weights = itemsize * (model.outer + 2 * model.block_on(self.dims)) * self.dims.is_sharded
         at_the_head = self._stream_itemsize * tokens * model.width + self.logits(min(chunk_tokens, tokens))
         return weights + max(itemsize * tokens * model.live_in_a_layer / self._mlp_parts, at_the_head)
 
@@ -70,12 +70,12 @@ class PassMemory:
     @property
     def gradients_on_device(self) -> float:
         """Under hybrid sharding they add up there, offloaded or not, until they cross between the copies."""
-        return 0 if self.grid.cpu_offload and not self.grid.shard_size else self.gradients
+        return 0 if self.dims.cpu_offload and not self.dims.shard_size else self.gradients
 
     def _in_flight(self, tokens: float, accumulates: bool) -> float:
         """A stage runs a forward pass for each later one before its first backward pass. And states are on the way."""
-        others = (self.grid.pipeline_size - 1 - self.stage) * accumulates
-        on_the_way = 2 * self._itemsize * tokens * self.model.width * (self.grid.pipeline_size > 1)
+        others = (self.dims.pipeline_size - 1 - self.stage) * accumulates
+        on_the_way = 2 * self._itemsize * tokens * self.model.width * (self.dims.pipeline_size > 1)
         return others * self._kept(tokens, self.model.layers) + on_the_way
 
     def _at_the_head(self, tokens: float, chunk_tokens: float) -> float:
@@ -99,7 +99,7 @@ class PassMemory:
 
     def _saved_by_a_layer(self, tokens: float) -> float:
         model, itemsize = self.model, self._itemsize
-        are_short = model.has_plain_norms and self.grid.device.type == "cpu" and not self.grid.is_sharded
+        are_short = model.has_plain_norms and self.dims.device.type == "cpu" and not self.dims.is_sharded
         # A norm keeps what goes in and, unless it is a short one, what comes out.
         norms = (1 if are_short else 2) * self._stream_itemsize * model.normed_width
         casts = 5 * itemsize * model.width * (itemsize < self._stream_itemsize)  # one for each matrix after a norm
@@ -107,18 +107,18 @@ class PassMemory:
         scores = _SCORE_BYTES * model.eager_heads * tokens  # a packed row is attended to whole
         # The MLP's activation and product are computed again from two. Experts also keep what goes in and comes out.
         mlp = 2 * itemsize * (model.mlp_width + model.routed_width) / self._mlp_parts
-        return tokens * (norms + casts + (attention + scores) / self.grid.tensor_size + mlp)
+        return tokens * (norms + casts + (attention + scores) / self.dims.tensor_size + mlp)
 
     @property
     def _mlp_parts(self) -> int:
         """Tensor parallel divides a mixture's work only beside expert parallel, whose load is taken to be even."""
-        return 1 if self.model.experts and self.grid.expert_size == 1 else self.grid.tensor_size
+        return 1 if self.model.experts and self.dims.expert_size == 1 else self.dims.tensor_size
 
     @property
     def _itemsize(self) -> int:
-        return self.grid.dtype.itemsize
+        return self.dims.dtype.itemsize
 
     @property
     def _stream_itemsize(self) -> int:
         """Under autocast, the states between layers stay in fp32."""
-        return self._itemsize if self.grid.is_sharded else FP32
+        return self._itemsize if self.dims.is_sharded else FP32

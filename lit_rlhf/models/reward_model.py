@@ -11,15 +11,15 @@ from lit_rlhf.models.loading import backbone_of, load_model, load_tokenizer, pad
 from lit_rlhf.models.lora import Lora
 from lit_rlhf.models.network import Network
 from lit_rlhf.models.packing import Packing, hidden_states
-from lit_rlhf.parallel.grid import ONE_PROCESS, Grid
+from lit_rlhf.parallel.dims import ONE_PROCESS, ParallelDims
 
 
 class RewardModel(Network):
     """Its head starts at 0, unless the source is a reward model already. Under LoRA the head is trained whole."""
 
-    def __init__(self, source: ModelSource, grid: Grid = ONE_PROCESS, lora: Lora | None = None) -> None:
+    def __init__(self, source: ModelSource, dims: ParallelDims = ONE_PROCESS, lora: Lora | None = None) -> None:
         super().__init__(source)
-        self.lm = load_model(AutoModelForSequenceClassification, source, grid, adds_score_head=True)
+        self.lm = load_model(AutoModelForSequenceClassification, source, dims, adds_score_head=True)
         if not isinstance(getattr(self.lm, "score", None), nn.Linear):
             raise UsageError(f"{type(self.lm).__name__} has no linear head `score`, which a reward model needs.")
         self.lm.config.get_text_config().pad_token_id = pad_token_id(load_tokenizer(source))

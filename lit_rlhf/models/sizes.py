@@ -12,7 +12,7 @@ from lit_rlhf.models.experts import count_of, experts_for_a_token, stacked_exper
 from lit_rlhf.models.loading import backbone_of, layer_configs, load_config, load_skeleton
 from lit_rlhf.models.norms import plain_norms
 from lit_rlhf.models.packing import obstacle_by_design
-from lit_rlhf.parallel.grid import Grid
+from lit_rlhf.parallel.dims import ParallelDims
 
 
 @dataclass(frozen=True)
@@ -118,10 +118,10 @@ class ModelSize:
     def block(self) -> float:
         return (self.parameters - self.outer) / self.layers
 
-    def block_on(self, grid: Grid) -> float:
+    def block_on(self, dims: ParallelDims) -> float:
         """What one rank gathers of a layer. Tensor parallel does not split experts."""
         experts = self.experts / self.layers
-        return (self.block - experts) / grid.tensor_size + experts / grid.expert_size
+        return (self.block - experts) / dims.tensor_size + experts / dims.expert_size
 
     @property
     def live_in_a_layer(self) -> int:

@@ -12,8 +12,8 @@ from lit_rlhf.models.network import Network
 from lit_rlhf.models.pass_memory import PassMemory
 from lit_rlhf.models.sizes import ModelSize
 from lit_rlhf.parallel import ranks
+from lit_rlhf.parallel.dims import ParallelDims
 from lit_rlhf.parallel.fsdp import local
-from lit_rlhf.parallel.grid import Grid
 from lit_rlhf.room import free_memory
 
 _USABLE = 0.85  # of the free memory; the rest is for the allocator's gaps and the estimate's error
@@ -43,7 +43,7 @@ def size_passes(
     """For the trained networks, once their weights and Adam's moments exist, but no gradient. Every rank calls it."""
     if micro_batch_tokens and logit_chunk_tokens:
         return PassSizes(micro_batch_tokens, logit_chunk_tokens)
-    device = networks[0].grid.device
+    device = networks[0].dims.device
     passes = [_pass_memory(network, gradient_checkpointing) for network in networks]
     room = _least_over_ranks(free_bytes(device), node_shares_it=device.type == "cpu")
     sizes = largest_sizes(passes, room, device.type == "cpu", micro_batch_tokens, logit_chunk_tokens)
@@ -54,13 +54,13 @@ def least_sizes(sizes: Sequence[PassSizes]) -> PassSizes:
     return PassSizes(min(each.micro_batch_tokens for each in sizes), min(each.logit_chunk_tokens for each in sizes))
 
 
-def tokens_to_fill_pipeline(tokens: float, grid: Grid) -> int:
+def tokens_to_fill_pipeline(tokens: float, dims: ParallelDims) -> int:
     """The fastest size for the micro-batches of a replica's `tokens`.
 
     Stages idle while the first one goes in and the last comes out, but each one more has a fixed cost. The time
     is (tokens / size + stages − 1) × (size + fixed cost), which is least at this size.
     """
-    return math.ceil(math.sqrt(tokens * _FIXED_COST_TOKENS * grid.sequence_size / (grid.pipeline_size - 1)))
+    return math.ceil(math.sqrt(tokens * _FIXED_COST_TOKENS * dims.sequence_size / (dims.pipeline_size - 1)))
 
 
 def largest_sizes(
@@ -101,13 +101,13 @@ def _least_over_ranks(free: float, node_shares_it: bool) -> float:
 
 
 def _pass_memory(network: Network, gradient_checkpointing: bool) -> PassMemory:
-    model, grid = network.transformer, network.grid
+    model, dims = network.transformer, network.dims
     gradients = sum(local(weight.detach()).nbytes for weight in network.parameters() if weight.requires_grad)
     trains_all = model.get_input_embeddings().weight.requires_grad
     size = (
-        network.stage.cuts.size.on_stage(grid.stage, grid.pipeline_size) if network.stage else ModelSize.of_model(model)
+        network.stage.cuts.size.on_stage(dims.stage, dims.pipeline_size) if network.stage else ModelSize.of_model(model)
     )
-    return PassMemory(size, grid, gradient_checkpointing, trains_all, gradients, grid.stage)
+    return PassMemory(size, dims, gradient_checkpointing, trains_all, gradients, dims.stage)
 
 
 def _halved_until(fits: Callable[[int], bool], tokens: int, floor: int) -> int:

@@ -11,15 +11,15 @@ from torch.distributed.tensor import DTensor, Partial
 from transformers import PreTrainedModel
 
 from lit_rlhf.models.cuts import Cuts, shadowed
+from lit_rlhf.parallel.dims import ParallelDims
 from lit_rlhf.parallel.fsdp import distinct_state, local, whole
-from lit_rlhf.parallel.grid import Grid
 
 
 class Stage:
     """Make it while the model still has all of its weights. Every rank must make the same calls."""
 
-    def __init__(self, cuts: Cuts, model: PreTrainedModel, grid: Grid) -> None:
-        self.cuts, self.grid = cuts, grid
+    def __init__(self, cuts: Cuts, model: PreTrainedModel, dims: ParallelDims) -> None:
+        self.cuts, self.dims = cuts, dims
         state = distinct_state(model)
         self.blanks = {name: torch.empty(each.shape, dtype=each.dtype, device="meta") for name, each in state.items()}
         self._owners = {name: cuts.stage_of.get(model.get_submodule(name.rpartition(".")[0])) for name in state}
@@ -37,24 +37,24 @@ class Stage:
     def absent(self) -> set[nn.Module]:
         """The modules whose own weights this rank does not hold. A tied head's are the first stage's."""
         return {
-            part for part, stage in self.cuts.stage_of.items() if stage != self.grid.stage or part is self._tied_head
+            part for part, stage in self.cuts.stage_of.items() if stage != self.dims.stage or part is self._tied_head
         }
 
     @property
     def layers(self) -> list[nn.Module]:
-        return [layer for layer in self.cuts.layers if self.cuts.stage_of[layer] == self.grid.stage]
+        return [layer for layer in self.cuts.layers if self.cuts.stage_of[layer] == self.dims.stage]
 
     def spread(self, tensor: Tensor, name: str) -> Tensor:
         """On every stage, what the one that holds the weight of this name has in `tensor`. The others give a blank."""
         owner = self._owners[name]
-        return tensor if owner is None else self.grid.from_stage(owner, tensor)
+        return tensor if owner is None else self.dims.from_stage(owner, tensor)
 
     @contextmanager
     def running(self, incoming: Tensor | None) -> Iterator[None]:
         """Around the model's forward pass."""
-        weight = None if self._borrowed is None else self._borrowed.to(self.grid.dtype)
+        weight = None if self._borrowed is None else self._borrowed.to(self.dims.dtype)
         with (
-            self.cuts.running(self.grid.stage, incoming),
+            self.cuts.running(self.dims.stage, incoming),
             nullcontext() if weight is None else shadowed(self._tied_head, weight=weight),
         ):
             yield
@@ -65,18 +65,18 @@ class Stage:
 
         So the weight has one owner, and no optimizer, checkpoint or rollback has a copy to keep equal.
         """
-        grid, learns = self.grid, learns and self._trains_embedding
-        if self._tied_head is None or not (grid.is_first_stage or grid.is_last_stage):
+        dims, learns = self.dims, learns and self._trains_embedding
+        if self._tied_head is None or not (dims.is_first_stage or dims.is_last_stage):
             yield
             return
-        weight, group, last = self._embedding.weight, grid.pipeline_group, grid.pipeline_size - 1
-        if grid.is_first_stage:
-            dist.send(whole(weight.detach()).to(grid.dtype).contiguous(), group=group, group_dst=last)
+        weight, group, last = self._embedding.weight, dims.pipeline_group, dims.pipeline_size - 1
+        if dims.is_first_stage:
+            dist.send(whole(weight.detach()).to(dims.dtype).contiguous(), group=group, group_dst=last)
             yield
             if learns:
                 _add_mean_gradient(weight, self._receive(last, torch.float32))
             return
-        borrowed = self._receive(0, grid.dtype)
+        borrowed = self._receive(0, dims.dtype)
         self._borrowed = borrowed = nn.Parameter(borrowed.float()) if learns else borrowed
         try:
             yield
@@ -86,8 +86,8 @@ class Stage:
             dist.send(torch.zeros_like(borrowed) if borrowed.grad is None else borrowed.grad, group=group, group_dst=0)
 
     def _receive(self, stage: int, dtype: torch.dtype) -> Tensor:
-        tensor = torch.empty(self._embedding.weight.shape, dtype=dtype, device=self.grid.device)
-        dist.recv(tensor, group=self.grid.pipeline_group, group_src=stage)
+        tensor = torch.empty(self._embedding.weight.shape, dtype=dtype, device=self.dims.device)
+        dist.recv(tensor, group=self.dims.pipeline_group, group_src=stage)
         return tensor
 
 

@@ -93,7 +93,7 @@ class BaseModule(Networks):
         if self._runner is None:
             given = (self.gradient_checkpointing, self.micro_batch_tokens, self.logit_chunk_tokens)
             sizes = size_passes(list(self._trained.values()), *given)
-            self._runner = Runner(self._networks, self.grid, sizes, self.manual_backward)
+            self._runner = Runner(self._networks, self.dims, sizes, self.manual_backward)
         return self._runner
 
     @contextmanager
@@ -101,10 +101,10 @@ class BaseModule(Networks):
         """One `global_step`, however many updates it has. The arguments are what making its batch took and gave."""
         iteration = Iteration(Stopwatch(self.device), Means())
         # The networks choose their own precision. Lightning's autocast would reach the losses and backward passes too.
-        with torch.autocast(self.grid.device.type, enabled=False):
+        with torch.autocast(self.dims.device.type, enabled=False):
             yield iteration
         flops = sum(network.take_flops() for network in self._networks)
-        speed = speed_metrics(seconds_before, iteration.watch.seconds, tokens, flops, self.grid)
+        speed = speed_metrics(seconds_before, iteration.watch.seconds, tokens, flops, self.dims)
         load = expert_metrics(self.trained_network)
         self.log_dict(iteration.updates.compute() | load | speed | {"step": self.global_step + 1.0})
         count_iteration(self.trainer)

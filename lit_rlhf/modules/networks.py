@@ -25,11 +25,11 @@ from lit_rlhf.models.processor import Processor
 from lit_rlhf.models.reward_model import RewardModel
 from lit_rlhf.models.weights import ModelWeights
 from lit_rlhf.parallel import ranks
+from lit_rlhf.parallel.dims import ONE_PROCESS, ParallelDims, activate
 from lit_rlhf.parallel.fsdp import distinct_state
-from lit_rlhf.parallel.grid import ONE_PROCESS, Grid, activate
 from lit_rlhf.parallel.offload import parked
 from lit_rlhf.parallel.storage import whole_folder
-from lit_rlhf.parallel.strategies import grid_of
+from lit_rlhf.parallel.strategies import dims_of
 from lit_rlhf.tasks import task_of
 from lit_rlhf.training.lineage import Lineage
 
@@ -62,7 +62,7 @@ class Networks(LightningModule):
             raise UsageError(f"tokenizer goes with a policy that is loaded already. {policy} brings its own.")
         self.critic_source: ModelSource | None = None
         self.teacher_source: ModelSource | None = None
-        self.use_reference, self.lora, self.grid = options.use_reference, options.lora, ONE_PROCESS
+        self.use_reference, self.lora, self.dims = options.use_reference, options.lora, ONE_PROCESS
         self.gradient_checkpointing, self.compiles = options.gradient_checkpointing, options.compiles
         self.trains_vision_tower = options.trains_vision_tower
         self.critic: Critic | None = None
@@ -88,29 +88,29 @@ class Networks(LightningModule):
         """The names of those that checkpoints and snapshots may leave out: under LoRA, the base models'."""
         return {name for name, p in self.named_parameters() if not p.requires_grad} if self.lora else set()
 
-    def check_networks(self, grid: Grid, *, world_size: int = 1) -> None:
+    def check_networks(self, dims: ParallelDims, *, world_size: int = 1) -> None:
         """Refuse a parallel layout or adapters that do not fit the models. This loads no weights."""
         for source in dict.fromkeys(filter(None, (self.policy_source, self.critic_source))):
-            check_network(source, grid, self.lora)
+            check_network(source, dims, self.lora)
         if self.teacher_source is not None:
-            check_network(self.teacher_source, grid, None)
-        if grid.expert_size > 1:
+            check_network(self.teacher_source, dims, None)
+        if dims.expert_size > 1:
             sources = dict.fromkeys(filter(None, (self.policy_source, self.critic_source, self.teacher_source)))
-            check_expert_parallel(sources, grid, world_size)
+            check_expert_parallel(sources, dims, world_size)
 
     def setup(self, stage: str) -> None:
-        self.grid = grid_of(self.trainer)
-        activate(self.grid)
-        if self.grid.device.type == "cuda":  # cuDNN plans anew for each shape, and no two batches have the same
+        self.dims = dims_of(self.trainer)
+        activate(self.dims)
+        if self.dims.device.type == "cuda":  # cuDNN plans anew for each shape, and no two batches have the same
             torch.backends.cuda.enable_cudnn_sdp(False)
-        if self.grid.device.type != "cpu":
+        if self.dims.device.type != "cpu":
             gc.collect()  # an earlier run's module and trainer hold each other, and their weights are still there
-        self.check_networks(self.grid, world_size=ranks.world_size())
+        self.check_networks(self.dims, world_size=ranks.world_size())
         if self.policy_source.processor is None:
             warn_idle("without images", train_vision_tower=self.trains_vision_tower or None)
 
     def teardown(self, stage: str) -> None:
-        if self.grid.pipeline_size > 1:  # or a later module's norms would be summed over these stages
+        if self.dims.pipeline_size > 1:  # or a later module's norms would be summed over these stages
             activate(ONE_PROCESS)
 
     def configure_model(self) -> None:
@@ -119,11 +119,11 @@ class Networks(LightningModule):
 
     def _build_networks(self) -> None:
         for network in self._trained.values() if hasattr(self, self.trained_role) else ():
-            if network.grid is ONE_PROCESS and is_attached(self):  # as `load_from_checkpoint` leaves it
+            if network.dims is ONE_PROCESS and is_attached(self):  # as `load_from_checkpoint` leaves it
                 self._place(network)
         if not hasattr(self, self.trained_role):
             kind = Actor if self.trained_role == "actor" else RewardModel
-            setattr(self, self.trained_role, kind(self.policy_source, grid=self.grid, lora=self.lora))
+            setattr(self, self.trained_role, kind(self.policy_source, dims=self.dims, lora=self.lora))
             if self._loaded is not None and self.lora is None:
                 self._loaded.freeze_alike(self.trained_network.transformer)
             self.trained_network.watch_routers()
@@ -138,7 +138,7 @@ class Networks(LightningModule):
 
     def _build_critic(self) -> None:
         if self.critic_source is not None and self.critic is None:
-            self.critic = Critic(self.critic_source, self.grid, self.lora)
+            self.critic = Critic(self.critic_source, self.dims, self.lora)
             self._make_trainable(self.critic)
             vars(self).pop("_files", None)
 
@@ -185,7 +185,7 @@ class Networks(LightningModule):
             )
 
     def offloaded(self, keep_policy: bool = False) -> AbstractContextManager[None]:
-        if self.grid.cpu_offload:
+        if self.dims.cpu_offload:
             return nullcontext()
         states = [state for optimizer in self.trainer.optimizers for state in optimizer.state.values()]
         networks = [each for each in self._networks if not (keep_policy and each is self.actor)]
@@ -255,7 +255,7 @@ class Networks(LightningModule):
         return Lineage.of_networks(self._trained, self.lora)
 
     def _frozen_actor(self, source: ModelSource) -> Actor:
-        actor = Actor(source, grid=self.grid).requires_grad_(False)
+        actor = Actor(source, dims=self.dims).requires_grad_(False)
         self._place(actor)
         return actor
 
@@ -266,6 +266,6 @@ class Networks(LightningModule):
         self._place(network)
 
     def _place(self, network: Network) -> None:
-        network.place(self.grid)
+        network.place(self.dims)
         if self.compiles:
             network.compile_blocks()

@@ -277,7 +277,7 @@ class RLHFModule(OnPolicyModule):
             logprobs, exact_kl = (rollout.own_logprobs, None) if old is None else (old.logprobs, old.exact_kl)
             kl_charge = self.kl_coef * self.penalty(logprobs, logprobs, ref_logprobs, exact_kl)
 
-        mask, advantages, returns = self.estimate_advantages(rollout, values, kl_charge, self.grid.device)
+        mask, advantages, returns = self.estimate_advantages(rollout, values, kl_charge, self.dims.device)
         if old is not None and self._teacher is not None:
             advantages = advantages + self.teacher_coef * mask * self.teacher_rewards(rollout, old.logprobs)
         experience = Experience(
@@ -292,7 +292,7 @@ class RLHFModule(OnPolicyModule):
 
     def _expects_gap(self, rollout: Rollout) -> bool:
         is_allowed = self.mismatch.limit is not None or self.mismatch.tolerated > 0
-        return is_allowed or rollout.origin.is_off_policy or self.grid.dtype != torch.float32
+        return is_allowed or rollout.origin.is_off_policy or self.dims.dtype != torch.float32
 
     def _correction_for(self, rollout: Rollout) -> Correction | None:
         if rollout.origin.is_stale:
@@ -376,11 +376,11 @@ class RLHFModule(OnPolicyModule):
         """Log the policy that sampled, and learn nothing from an engine that disagrees with it."""
         experience = experience.with_old_policy(old)
         measured = policy_metrics(experience, rollout.batch.loss_mask)
-        self.log_dict(measured | {"kl/engine_limit": self.mismatch.allowance(rollout, self.grid.dtype)[0]})
-        if not self.mismatch.check(measured["kl/engine"], rollout, self.grid.dtype):
+        self.log_dict(measured | {"kl/engine_limit": self.mismatch.allowance(rollout, self.dims.dtype)[0]})
+        if not self.mismatch.check(measured["kl/engine"], rollout, self.dims.dtype):
             self.objective.halt()
             self.trainer.should_stop |= self.mismatch.is_lasting
-        if self.grid.dtype != torch.float32:
+        if self.dims.dtype != torch.float32:
             self.log("kl/noise", self.mismatch.noise)
         return experience
 

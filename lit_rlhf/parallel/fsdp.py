@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.nn.utils import get_total_norm
 
-from lit_rlhf.parallel.grid import active_grid
+from lit_rlhf.parallel.dims import active_dims
 from lit_rlhf.protocols import HasConstantWeights
 
 
@@ -49,5 +49,5 @@ def by_layout(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
 
 def total_norm(tensors: Iterable[Tensor]) -> Tensor:
     """The 2-norm over all of `tensors`, the same on every rank. Under pipeline parallel, over every stage's."""
-    norm, grid = get_total_norm([whole(get_total_norm(group)) for group in by_layout(tensors)]), active_grid()
-    return norm if grid.pipeline_size == 1 else grid.sum_over_stages(norm.double().square()).sqrt().float()
+    norm, dims = get_total_norm([whole(get_total_norm(group)) for group in by_layout(tensors)]), active_dims()
+    return norm if dims.pipeline_size == 1 else dims.sum_over_stages(norm.double().square()).sqrt().float()

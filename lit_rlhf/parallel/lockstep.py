@@ -16,7 +16,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.fsdp._fully_shard._fsdp_collectives import DefaultAllGather, DefaultReduceScatter
 
 from lit_rlhf.parallel import ranks
-from lit_rlhf.parallel.grid import Grid
+from lit_rlhf.parallel.dims import ParallelDims
 
 PEER_SECONDS = 30.0  # for the ranks that split the same tokens to run out of memory too
 
@@ -39,9 +39,9 @@ class Participant:
 
 
 class Lockstep:
-    def __init__(self, networks: Iterable[nn.Module], grid: Grid) -> None:
+    def __init__(self, networks: Iterable[nn.Module], dims: ParallelDims) -> None:
         """Every rank must make one."""
-        self.grid, self._name = grid, ranks.on_rank_zero(lambda: uuid.uuid4().hex)
+        self.dims, self._name = dims, ranks.on_rank_zero(lambda: uuid.uuid4().hex)
         self._roots = [network for network in networks if isinstance(network, FSDPModule)]
         self._passes = self._joined = self._to_skip = 0
         self._all_reduced: list[FSDPModule] = []
@@ -50,7 +50,7 @@ class Lockstep:
         for part in (part for root in self._roots for part in root.modules() if isinstance(part, FSDPModule)):
             part.set_custom_all_gather(_AllGather(self))
             part.set_custom_reduce_scatter(_ReduceScatter(self))
-            if grid.fsdp_mesh.ndim > 1:
+            if dims.fsdp_mesh.ndim > 1:
                 part.set_all_reduce_hook(lambda _, part=part: self._all_reduced.append(part))  # type: ignore[misc]
             for participant in (each for each in vars(part).values() if isinstance(each, Participant)):
                 participant.lockstep = self
@@ -62,7 +62,7 @@ class Lockstep:
     def can_catch_up(self) -> bool:
         if self._roots and not hasattr(FSDPModule, "reset_iter_state"):  # which came in torch 2.13
             return False
-        return self.grid.team_size == 1 or self._peers_failed_alike()
+        return self.dims.model_parallel_size == 1 or self._peers_failed_alike()
 
     @contextmanager
     def standing_in(self) -> Iterator[None]:
@@ -107,15 +107,15 @@ class Lockstep:
 
     def _peers_failed_alike(self) -> bool:
         """Tensor and sequence parallel exchange activations, which an empty pass cannot stand in for."""
-        grid = self.grid
-        groups: list[Any] = [grid.tensor_mesh.get_group()] if grid.tensor_size > 1 else []
-        groups += [grid.sequence_mesh.get_group()] if grid.sequence_size > 1 else []
+        dims = self.dims
+        groups: list[Any] = [dims.tensor_mesh.get_group()] if dims.tensor_size > 1 else []
+        groups += [dims.sequence_mesh.get_group()] if dims.sequence_size > 1 else []
         place = str([self._joined, *(group._get_sequence_number_for_group() for group in groups)])
         world_store = dist.group.WORLD.get_group_store()  # type: ignore[union-attr]
         store = dist.PrefixStore(f"lit_rlhf/memory/{self._name}/{self._passes}", world_store)
         store.set(str(ranks.rank()), place)
-        first, deadline = ranks.rank() - ranks.rank() % grid.team_size, time.monotonic() + PEER_SECONDS
-        peers = [str(rank) for rank in range(first, first + grid.team_size)]
+        first, deadline = ranks.rank() - ranks.rank() % dims.model_parallel_size, time.monotonic() + PEER_SECONDS
+        peers = [str(rank) for rank in range(first, first + dims.model_parallel_size)]
         while not store.check(peers) and time.monotonic() < deadline:  # `wait` would lock the failure watch out
             time.sleep(0.05)
         return store.check(peers) and all(store.get(peer).decode() == place for peer in peers)

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
-from lit_rlhf.parallel.grid import Grid
+from lit_rlhf.parallel.dims import ParallelDims
 
 
 class Slot(NamedTuple):
@@ -21,9 +21,9 @@ class Slot(NamedTuple):
 class Relay:
     """One micro-batch's hidden states and their gradients, at this stage. What is never computed is sent as zeros."""
 
-    def __init__(self, slots: Sequence[Slot], grid: Grid) -> None:
-        self.slots, self.grid = slots, grid
-        self._inputs = [] if grid.is_first_stage else [self._zeros(slot) for slot in slots]
+    def __init__(self, slots: Sequence[Slot], dims: ParallelDims) -> None:
+        self.slots, self.dims = slots, dims
+        self._inputs = [] if dims.is_first_stage else [self._zeros(slot) for slot in slots]
         self._outputs: list[Tensor] = []
         self._output_gradients: dict[int, Tensor] = {}
         self._taken = 0
@@ -35,7 +35,7 @@ class Relay:
 
     def hand_on(self, states: Tensor, shape: tuple[int, ...]) -> Tensor:
         """Returns zeros of this shape, for the result. A backward pass through them brings in the next stage's."""
-        states, slot, gradients = states.to(self.grid.dtype), len(self._outputs), self._output_gradients
+        states, slot, gradients = states.to(self.dims.dtype), len(self._outputs), self._output_gradients
         if states.shape != self.slots[slot].shape:  # the receiver would not notice
             raise RuntimeError(f"The next stage expects states of {self.slots[slot].shape}, not {states.shape}.")
         self._outputs.append(states.detach().contiguous())
@@ -48,10 +48,10 @@ class Relay:
 
     def pop_outputs(self) -> list[Tensor]:
         outputs, self._outputs = self._outputs, []
-        return [] if self.grid.is_last_stage else outputs + [self._zeros(slot) for slot in self.slots[len(outputs) :]]
+        return [] if self.dims.is_last_stage else outputs + [self._zeros(slot) for slot in self.slots[len(outputs) :]]
 
     def room_for_gradients(self) -> list[Tensor]:
-        if not self.grid.is_last_stage:
+        if not self.dims.is_last_stage:
             self._output_gradients.update({at: self._zeros(slot) for at, slot in enumerate(self.slots) if slot.learns})
         return list(self._output_gradients.values())
 
@@ -60,7 +60,7 @@ class Relay:
         return [torch.zeros_like(states) if states.grad is None else states.grad.contiguous() for states in learning]
 
     def _zeros(self, slot: Slot) -> Tensor:
-        return torch.zeros(slot.shape, dtype=self.grid.dtype, device=self.grid.device)
+        return torch.zeros(slot.shape, dtype=self.dims.dtype, device=self.dims.device)
 
 
 class _Handover(torch.autograd.Function):
@@ -84,9 +84,9 @@ class Work(Protocol):
     def backward(self, step: int) -> None: ...
 
 
-def run_stages(work: Work, steps: int, grid: Grid) -> None:
+def run_stages(work: Work, steps: int, dims: ParallelDims) -> None:
     """Every rank must call it. Where gradients are off, there are only forward passes."""
-    stage, count = _Stage(work, steps, grid), max(steps, grid.pipeline_size)  # torch wants a step for each stage
+    stage, count = _Stage(work, steps, dims), max(steps, dims.pipeline_size)  # torch wants a step for each stage
     if torch.is_grad_enabled():  # the work keeps its own losses
         Schedule1F1B(stage, count, lambda *_: torch.zeros(()), scale_grads=False).step(
             target=torch.zeros(count), return_outputs=False
@@ -98,14 +98,14 @@ def run_stages(work: Work, steps: int, grid: Grid) -> None:
 class _Stage(PipelineStage):
     """torch's own takes one shape for all micro-batches, has room for all at once, and keeps FSDP2's weights whole."""
 
-    def __init__(self, work: Work, steps: int, grid: Grid) -> None:
-        sample, group = torch.zeros(1, device=grid.device), grid.pipeline_group
-        super().__init__(nn.Identity(), grid.stage, grid.pipeline_size, grid.device, sample, sample, group=group)
-        self.work, self.steps, self.grid = work, steps, grid
+    def __init__(self, work: Work, steps: int, dims: ParallelDims) -> None:
+        sample, group = torch.zeros(1, device=dims.device), dims.pipeline_group
+        super().__init__(nn.Identity(), dims.stage, dims.pipeline_size, dims.device, sample, sample, group=group)
+        self.work, self.steps, self.dims = work, steps, dims
         self.relays: dict[int, Relay] = {}
 
     def get_fwd_recv_ops(self, step: int) -> list[dist.P2POp]:
-        self.relays[step] = Relay(self.work.slots(step) if step < self.steps else (), self.grid)
+        self.relays[step] = Relay(self.work.slots(step) if step < self.steps else (), self.dims)
         return self._transfers(dist.irecv, self.relays[step].room_for_inputs(), -1)
 
     def forward_one_chunk(self, step: int, *_: Any, **__: Any) -> None:  # type: ignore[override]

@@ -12,13 +12,13 @@ from torch.distributed.tensor import Shard
 from torch.distributed.tensor.parallel import ParallelStyle, parallelize_module
 
 from lit_rlhf.errors import UsageError
-from lit_rlhf.parallel.grid import Grid
+from lit_rlhf.parallel.dims import ParallelDims
 from lit_rlhf.parallel.staging import unstage
 
 
 def place(
     root: nn.Module,
-    grid: Grid,
+    dims: ParallelDims,
     tensor_plan: Mapping[nn.Module, ParallelStyle] | None = None,
     absent: Collection[nn.Module] = (),
     expert_plan: Mapping[nn.Module, ParallelStyle] | None = None,
@@ -28,15 +28,15 @@ def place(
     The rest holds the embedding and the output head, which may be tied and so must share a group.
     The weights of the `absent` modules are another stage's. Those in `expert_plan` are sharded apart from their block.
     """
-    if not grid.is_sharded:
-        root.to(grid.device)
+    if not dims.is_sharded:
+        root.to(dims.device)
         return
-    if grid.cpu_offload:
+    if dims.cpu_offload:
         _take_share_of_cores()
     remaining = dict(tensor_plan or {})
     experts = {part: style for part, style in (expert_plan or {}).items() if part not in absent}
     if expert_plan:
-        _ = grid.expert_mesh  # a collective, which a stage of dense layers must join too
+        _ = dims.expert_mesh  # a collective, which a stage of dense layers must join too
     is_frozen = not any(parameter.requires_grad for parameter in root.parameters())
     for group in (*blocks(root), root):
         unstage(group.modules())
@@ -46,13 +46,13 @@ def place(
         if group is not root and not list(group.parameters()):
             continue
         if is_frozen:
-            _drop_master_weights(group, grid.dtype)
+            _drop_master_weights(group, dims.dtype)
         for layer in [layer for layer in group.modules() if layer in remaining]:
-            parallelize_module(layer, grid.tensor_mesh, remaining.pop(layer), src_data_rank=None)
+            parallelize_module(layer, dims.tensor_mesh, remaining.pop(layer), src_data_rank=None)
         for part in [part for part in group.modules() if part in experts]:
-            _shard_experts(part, experts.pop(part), grid)
+            _shard_experts(part, experts.pop(part), dims)
         # To cast the root's inputs, FSDP2 would rebuild them token by token, without their images and routing.
-        fully_shard(group, **_fsdp_options(grid, casts_inputs=group is not root))
+        fully_shard(group, **_fsdp_options(dims, casts_inputs=group is not root))
 
 
 def expert_shard_dim(weight: Tensor, expert_size: int, shard_size: int) -> int:
@@ -66,11 +66,11 @@ def expert_shard_dim(weight: Tensor, expert_size: int, shard_size: int) -> int:
     )
 
 
-def _shard_experts(experts: nn.Module, style: ParallelStyle, grid: Grid) -> None:
-    parallelize_module(experts, grid.expert_mesh, style, src_data_rank=None)
-    mesh = grid.expert_fsdp_mesh
-    options: dict[str, Any] = _fsdp_options(grid, casts_inputs=False) | {"mesh": mesh}
-    sizes = grid.expert_size, mesh.shape[-1]
+def _shard_experts(experts: nn.Module, style: ParallelStyle, dims: ParallelDims) -> None:
+    parallelize_module(experts, dims.expert_mesh, style, src_data_rank=None)
+    mesh = dims.expert_fsdp_mesh
+    options: dict[str, Any] = _fsdp_options(dims, casts_inputs=False) | {"mesh": mesh}
+    sizes = dims.expert_size, mesh.shape[-1]
     fully_shard(experts, shard_placement_fn=lambda weight: Shard(expert_shard_dim(weight, *sizes)), **options)
 
 
@@ -88,12 +88,12 @@ def _blank(module: nn.Module) -> None:
         setattr(module, name, torch.empty_like(tensor, device="meta", requires_grad=tensor.requires_grad))
 
 
-def _fsdp_options(grid: Grid, casts_inputs: bool = True) -> dict[str, Any]:
-    options: dict[str, Any] = {"mesh": grid.fsdp_mesh, "reshard_after_forward": True}
-    if grid.dtype != torch.float32:
-        options["mp_policy"] = MixedPrecisionPolicy(grid.dtype, torch.float32, cast_forward_inputs=casts_inputs)
-    if grid.cpu_offload:
-        options["offload_policy"] = CPUOffloadPolicy(pin_memory=grid.device.type != "cpu")
+def _fsdp_options(dims: ParallelDims, casts_inputs: bool = True) -> dict[str, Any]:
+    options: dict[str, Any] = {"mesh": dims.fsdp_mesh, "reshard_after_forward": True}
+    if dims.dtype != torch.float32:
+        options["mp_policy"] = MixedPrecisionPolicy(dims.dtype, torch.float32, cast_forward_inputs=casts_inputs)
+    if dims.cpu_offload:
+        options["offload_policy"] = CPUOffloadPolicy(pin_memory=dims.device.type != "cpu")
     return options
 
 

@@ -15,8 +15,8 @@ from lightning.pytorch.strategies import ModelParallelStrategy, SingleDeviceStra
 
 from lit_rlhf.errors import UsageError, first_line, require_choice, require_positive
 from lit_rlhf.parallel.checkpoints import FolderCheckpoints
+from lit_rlhf.parallel.dims import ParallelDims
 from lit_rlhf.parallel.failures import FailureWatch
-from lit_rlhf.parallel.grid import Grid
 from lit_rlhf.protocols import HearsOfAborts
 
 PRECISIONS = {"32-true": torch.float32, "bf16-mixed": torch.bfloat16}
@@ -59,7 +59,7 @@ class ShardedStrategy(FolderCheckpoints, ModelParallelStrategy):
         require_positive(timeout_minutes=timeout_minutes)
         # Offloaded tensors need collectives on the host too.
         backend = "cpu:gloo,cuda:nccl" if cpu_offload and torch.cuda.is_available() else None
-        self.grid = Grid(
+        self.dims = ParallelDims(
             is_sharded=True,
             tensor_size=tensor_parallel_size,
             sequence_size=sequence_parallel_size,
@@ -69,7 +69,7 @@ class ShardedStrategy(FolderCheckpoints, ModelParallelStrategy):
             cpu_offload=cpu_offload,
             timeout=timedelta(minutes=timeout_minutes),
         )
-        super().__init__(process_group_backend=backend, timeout=self.grid.timeout)
+        super().__init__(process_group_backend=backend, timeout=self.dims.timeout)
         self._failures: FailureWatch | None = None
         self._first_cause: str | None = None
 
@@ -84,7 +84,7 @@ class ShardedStrategy(FolderCheckpoints, ModelParallelStrategy):
         if trainer.state.fn == "fit":
             super().setup_optimizers(trainer)
             if trainer.checkpoint_callbacks:  # now, and not hours into the run
-                self._writing_group = _host_group(self.grid.timeout)
+                self._writing_group = _host_group(self.dims.timeout)
 
     def model_to_device(self) -> None:
         """FSDP2 has placed the weights. Lightning would move offloaded ones back."""
@@ -161,25 +161,25 @@ def strategy_options(options: Mapping[str, Any]) -> dict[str, Any]:
         raise UsageError(f"Cannot use {hardware}: {first_line(error)}") from error
     processes = plain.num_devices * hardware.get("num_nodes", 1)
     if isinstance(strategy, ShardedStrategy):
-        strategy.grid.require_fit(processes)
+        strategy.dims.require_fit(processes)
         return {}
     return {"strategy": ShardedStrategy() if processes > 1 else SingleProcessStrategy(plain.strategy.root_device)}
 
 
-def grid_of(trainer: Trainer) -> Grid:
+def dims_of(trainer: Trainer) -> ParallelDims:
     """How this trainer lays models out, or the reason that RLHF cannot run under it."""
     strategy = trainer.strategy
     require_choice("trainer.precision", str(trainer.precision), PRECISIONS)
     if isinstance(strategy, ShardedStrategy):
-        grid = strategy.grid
+        dims = strategy.dims
     elif isinstance(strategy, ModelParallelStrategy):
-        grid = Grid(is_sharded=True, tensor_size=strategy.device_mesh["tensor_parallel"].size())
+        dims = ParallelDims(is_sharded=True, tensor_size=strategy.device_mesh["tensor_parallel"].size())
     elif trainer.world_size == 1:
-        grid = Grid()
+        dims = ParallelDims()
     else:
         raise UsageError(
             f"RLHFModule runs on several ranks under FSDP2 alone, not under this {type(strategy).__name__}. "
             "Use lit_rlhf.RLHFTrainer, or strategy=lit_rlhf.ShardedStrategy()."
         )
-    grid.require_fit(trainer.num_devices * trainer.num_nodes)
-    return replace(grid, device=strategy.root_device, dtype=PRECISIONS[trainer.precision])
+    dims.require_fit(trainer.num_devices * trainer.num_nodes)
+    return replace(dims, device=strategy.root_device, dtype=PRECISIONS[trainer.precision])

@@ -11,7 +11,7 @@ from lit_rlhf.host import ModelSource
 from lit_rlhf.models.loading import context_length, load_config, load_model, load_tokenizer
 from lit_rlhf.models.network import place_model
 from lit_rlhf.parallel import ranks
-from lit_rlhf.parallel.grid import Grid, active_grid
+from lit_rlhf.parallel.dims import ParallelDims, active_dims
 from lit_rlhf.rewards.base import Reward
 from lit_rlhf.rollout import Prompt, Sample
 
@@ -73,10 +73,10 @@ class ClassifierReward(Reward):
 
     def start(self, device: torch.device) -> None:
         self.tokenizer = load_tokenizer(self.source)
-        self.grid = active_grid().without_teams() if active_grid().device == device else Grid(device)
-        self.is_sharded = self.grid.is_sharded
-        self.model = load_model(AutoModelForSequenceClassification, self.source, self.grid).requires_grad_(False)
-        place_model(self.model.eval(), self.grid)
+        self.dims = active_dims().fsdp_only() if active_dims().device == device else ParallelDims(device)
+        self.is_sharded = self.dims.is_sharded
+        self.model = load_model(AutoModelForSequenceClassification, self.source, self.dims).requires_grad_(False)
+        place_model(self.model.eval(), self.dims)
         self.limit = min(self.tokenizer.model_max_length, context_length(self.model.config) or 2**31)
         # The end of a text holds the response, so a text that is too long loses its start.
         self.tokenizer.truncation_side = "left"
@@ -99,7 +99,7 @@ class ClassifierReward(Reward):
         scores = torch.zeros(len(rows))
         for start in range(0, most, self.batch_responses):
             batch = by_length[start : start + self.batch_responses]
-            with self.grid.autocast():  # a rank with nothing left still runs the pass, or FSDP2 would hang
+            with self.dims.autocast():  # a rank with nothing left still runs the pass, or FSDP2 would hang
                 scores[batch] = self._score([rows[row] for row in batch] or [[0]])[: len(batch)].cpu()
         return scores.tolist()
 
@@ -140,7 +140,7 @@ class ClassifierReward(Reward):
             config.pad_token_id = own
 
     def _padded_score(self, rows: list[list[int]], pad_id: int) -> Tensor:
-        width, device = max(map(len, rows)), self.grid.device
+        width, device = max(map(len, rows)), self.dims.device
         ids = torch.tensor([row + [pad_id] * (width - len(row)) for row in rows], device=device)
         mask = torch.tensor([[1] * len(row) + [0] * (width - len(row)) for row in rows], device=device)
         logits = self.model(input_ids=ids, attention_mask=mask).logits.float()

@@ -19,7 +19,7 @@ def expert_metrics(network: Network) -> dict[str, float]:
         "experts/idle_fraction": (tokens == 0).double().mean(),
         "experts/overruled_fraction": overruled.sum() / tokens.sum(),
     }
-    if (size := network.grid.expert_size) > 1:
+    if (size := network.dims.expert_size) > 1:
         by_rank = tokens.unflatten(1, (size, -1)).sum(-1)
         metrics["experts/max_rank_load"] = (by_rank.amax(1) / by_rank.mean(1)).nanmean()
     return {name: float(value) for name, value in metrics.items()}

@@ -13,7 +13,7 @@ from lit_rlhf.batch import Batch
 from lit_rlhf.models.layout import Sequences
 from lit_rlhf.models.segments import ranges
 from lit_rlhf.parallel import ranks
-from lit_rlhf.parallel.grid import Grid
+from lit_rlhf.parallel.dims import ParallelDims
 from lit_rlhf.parallel.transfer import indices, to_device
 from lit_rlhf.training.balance import Plan
 from lit_rlhf.training.routes import Routes
@@ -25,13 +25,15 @@ class MicroBatches:
     `columns` is None, or a dataclass whose tensors have a value for each token of the batch.
     """
 
-    def __init__(self, batch: Batch, plan: Plan, columns: Any, grid: Grid, routes: Routes | None = None) -> None:
-        self.batch, self.columns, self.device, self._routes = batch, columns, grid.device, routes
+    def __init__(
+        self, batch: Batch, plan: Plan, columns: Any, dims: ParallelDims, routes: Routes | None = None
+    ) -> None:
+        self.batch, self.columns, self.device, self._routes = batch, columns, dims.device, routes
         # In order, a group's responses are neighbours, and so share their prompt.
-        self._steps = [sorted(step[grid.replica_of(ranks.rank())].rows) for step in plan]
-        by_replica = [[row for step in plan for row in step[replica].rows] for replica in range(grid.replicas)]
-        wanted = [by_replica[grid.replica_of(rank)] for rank in range(ranks.world_size())]
-        self._senders = {row: rank for rank in grid.speakers for row in wanted[rank]}
+        self._steps = [sorted(step[dims.replica_of(ranks.rank())].rows) for step in plan]
+        by_replica = [[row for step in plan for row in step[replica].rows] for replica in range(dims.replicas)]
+        wanted = [by_replica[dims.replica_of(rank)] for rank in range(ranks.world_size())]
+        self._senders = {row: rank for rank in dims.result_ranks for row in wanted[rank]}
         self._ids = batch.fetch(batch.ids, wanted)
         self._kept = None if batch.kept is None else batch.fetch(batch.kept, wanted)
         if routes is not None:

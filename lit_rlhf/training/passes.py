@@ -18,7 +18,7 @@ from torch.distributed.fsdp import FSDPModule
 from lit_rlhf.models.itinerary import Itinerary, following
 from lit_rlhf.models.layout import Sequences
 from lit_rlhf.models.network import Network
-from lit_rlhf.parallel.grid import Grid
+from lit_rlhf.parallel.dims import ParallelDims
 from lit_rlhf.parallel.lockstep import Lockstep
 from lit_rlhf.parallel.pipeline import Relay, Slot, run_stages
 from lit_rlhf.training.gradient_memory import make_gradients
@@ -45,7 +45,7 @@ class Attempt:
     compute: Compute
     backpropagate: Callable[[Tensor], None]
     lockstep: Lockstep
-    grid: Grid
+    dims: ParallelDims
     failed_step: int | None = None
     outputs: list[Tensor] = field(default_factory=list)
     sums: dict[str, Tensor] = field(default_factory=dict)
@@ -54,7 +54,7 @@ class Attempt:
         for step in range(len(self.micro_batches)):
             self._sync_if_last(step)
             self._try(step, partial(self._pass, step), self._empty_pass)
-            if self.failed_step is not None and not self.grid.is_sharded:
+            if self.failed_step is not None and not self.dims.is_sharded:
                 break
 
     def summary(self) -> tuple[int | None, dict[str, float]]:
@@ -62,7 +62,7 @@ class Attempt:
 
     def _pass(self, step: int) -> None:
         """The graph ends with this call, or its nodes would cut up the memory that the next pass needs."""
-        if step == 0 and len(self.micro_batches) > 1 and torch.is_grad_enabled() and not self.grid.is_sharded:
+        if step == 0 and len(self.micro_batches) > 1 and torch.is_grad_enabled() and not self.dims.is_sharded:
             make_gradients(self.network)
         result = self.compute(*self.micro_batches[step])
         self._backward(result.loss)
@@ -100,7 +100,7 @@ class Attempt:
         if self.failed_step is not None:  # only outside `except` has the traceback let go of the activations
             self._drop_results()
             gc.collect()
-            if self.grid.is_sharded:
+            if self.dims.is_sharded:
                 with self.lockstep.standing_in(), self.lockstep.catching_up():
                     on_no_tokens()
 
@@ -115,7 +115,7 @@ class PipelinedAttempt(Attempt):
         self._losses: dict[int, Tensor | None] = {}
         self._itinerary = Itinerary.of(lambda: self.compute(*self.micro_batches.empty))
         with self._itinerary.opened():
-            run_stages(self, len(self.micro_batches), self.grid)
+            run_stages(self, len(self.micro_batches), self.dims)
 
     def slots(self, step: int) -> list[Slot]:
         return self._itinerary.slots(self.micro_batches.sequences(step))
@@ -136,7 +136,7 @@ class PipelinedAttempt(Attempt):
     def _stand_in(self, is_backward: bool) -> None:
         """A backward pass needs a graph, from a forward pass that the other ranks do not make."""
         sequences, columns = self.micro_batches.empty
-        relay = Relay(self._itinerary.slots(sequences), self.grid)
+        relay = Relay(self._itinerary.slots(sequences), self.dims)
         with following(relay), self.lockstep.alone() if is_backward else nullcontext():
             loss = self.compute(sequences, columns).loss
         if is_backward:

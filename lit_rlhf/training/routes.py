@@ -13,7 +13,7 @@ from lit_rlhf.errors import EngineError
 from lit_rlhf.models.layout import Sequences
 from lit_rlhf.models.routing import Routers, Routing
 from lit_rlhf.parallel import ranks
-from lit_rlhf.parallel.grid import Grid
+from lit_rlhf.parallel.dims import ParallelDims
 
 
 class Routes:
@@ -23,9 +23,11 @@ class Routes:
     prompt once. So a prompt has the same experts in whichever micro-batch it is computed.
     """
 
-    def __init__(self, routers: Routers, batch: Batch, grid: Grid, sampled: Sequence[Tensor] | None = None) -> None:
+    def __init__(
+        self, routers: Routers, batch: Batch, dims: ParallelDims, sampled: Sequence[Tensor] | None = None
+    ) -> None:
         """`sampled` has, for each of this rank's responses, the choices from its prompt's first token on."""
-        self.routers, self.batch, self.grid = routers, batch, grid
+        self.routers, self.batch, self.dims = routers, batch, dims
         numbers: dict[object, int] = {}
         self._prompt_of = [len(batch) + numbers.setdefault(prompt, len(numbers)) for prompt in batch.prompts]
         first_rows = sorted({piece: row for row, piece in reversed(list(enumerate(self._prompt_of)))}.values())
@@ -63,15 +65,15 @@ class Routes:
                 assert routing.table is not None
                 parts = self._joined(routing.table).cpu().split([self._pieces.lengths[piece] for piece in pieces])
                 noted |= zip(pieces, parts, strict=True)
-            senders = {piece: rank for rank in self.grid.speakers for piece in self._wanted[rank]}
+            senders = {piece: rank for rank in self.dims.result_ranks for piece in self._wanted[rank]}
             self._pieces.put_back(self._column, noted, senders)
         self._is_filled, self._fetched, self._noted = True, {}, {}
 
     def _joined(self, table: Tensor) -> Tensor:
         """A stage has noted only its layers, and a rank of sequence parallel only its tokens."""
-        if self.grid.sequence_size > 1:
-            dist.all_reduce(table, dist.ReduceOp.MAX, self.grid.sequence_mesh.get_group())
-        return self.grid.sum_over_stages(table) if self.grid.pipeline_size > 1 else table
+        if self.dims.sequence_size > 1:
+            dist.all_reduce(table, dist.ReduceOp.MAX, self.dims.sequence_mesh.get_group())
+        return self.dims.sum_over_stages(table) if self.dims.pipeline_size > 1 else table
 
     def _take(self, sampled: Mapping[int, Tensor]) -> None:
         """The sampler has not read the last token, nor a tool's output after it. No loss depends on those."""

@@ -50,7 +50,7 @@ class RoutingReplay:
             return None
         sampled = [each for each in rollout.own_experts if each is not None]
         if self.mode != "trainer" and all(ranks.gather(lambda: len(sampled) == len(rollout.own_samples))):
-            return Routes(actor.routers, rollout.batch, actor.grid, sampled)
+            return Routes(actor.routers, rollout.batch, actor.dims, sampled)
         if self.mode == "sampler":
             raise ranks.shared(EngineError(_NOT_GIVEN))
-        return None if is_lone_update else Routes(actor.routers, rollout.batch, actor.grid)
+        return None if is_lone_update else Routes(actor.routers, rollout.batch, actor.dims)

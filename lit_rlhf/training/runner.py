@@ -17,7 +17,7 @@ from lit_rlhf.models.layout import Sequences
 from lit_rlhf.models.network import Network
 from lit_rlhf.models.sizing import PassSizes, tokens_to_fill_pipeline
 from lit_rlhf.parallel import ranks
-from lit_rlhf.parallel.grid import Grid
+from lit_rlhf.parallel.dims import ParallelDims
 from lit_rlhf.parallel.lockstep import Lockstep
 from lit_rlhf.training.balance import Load, Packer, Plan
 from lit_rlhf.training.micro_batches import MicroBatches
@@ -50,11 +50,11 @@ class Runner:
     """Every rank must make one, and make the same calls."""
 
     def __init__(
-        self, networks: Sequence[Network], grid: Grid, sizes: PassSizes, backward: Callable[[Tensor], None]
+        self, networks: Sequence[Network], dims: ParallelDims, sizes: PassSizes, backward: Callable[[Tensor], None]
     ) -> None:
-        self.grid, self.backward = grid, backward
-        self.budget, self._ceiling = sizes.micro_batch_tokens * grid.sequence_size, math.inf
-        self._lockstep, self._actors = Lockstep(networks, grid), [each for each in networks if isinstance(each, Actor)]
+        self.dims, self.backward = dims, backward
+        self.budget, self._ceiling = sizes.micro_batch_tokens * dims.sequence_size, math.inf
+        self._lockstep, self._actors = Lockstep(networks, dims), [each for each in networks if isinstance(each, Actor)]
         self._planned: tuple[Any, Plan] | None = None
         for actor in self._actors:
             actor.chunk_tokens = sizes.logit_chunk_tokens
@@ -93,20 +93,20 @@ class Runner:
     def _run(
         self, network: Network, batch: Batch, rows: Sequence[int], columns: Any, compute: Compute, routes: Routes | None
     ) -> Totals:
-        may_retry_lone_sequence, grid = True, self.grid
-        kind = Attempt if grid.pipeline_size == 1 else PipelinedAttempt
+        may_retry_lone_sequence, dims = True, self.dims
+        kind = Attempt if dims.pipeline_size == 1 else PipelinedAttempt
         while True:
             shapes = (batch.prompts, batch.lengths, network.packing, network.flops)
-            packer = Packer(*shapes, grid.replicas, self._budget_for(batch, rows), self._ceiling, batch.together)
+            packer = Packer(*shapes, dims.replicas, self._budget_for(batch, rows), self._ceiling, batch.together)
             plan = self._plan(packer, rows)
-            micro_batches = MicroBatches(batch, plan, columns, grid, routes)
-            attempt = kind(network, micro_batches, compute, self._backpropagate, self._lockstep, grid)
+            micro_batches = MicroBatches(batch, plan, columns, dims, routes)
+            attempt = kind(network, micro_batches, compute, self._backpropagate, self._lockstep, dims)
             attempt.run()
             attempts = ranks.gather(attempt.summary)
-            failed = [plan[at][grid.replica_of(rank)] for rank, (at, _) in enumerate(attempts) if at is not None]
+            failed = [plan[at][dims.replica_of(rank)] for rank, (at, _) in enumerate(attempts) if at is not None]
             if not failed:
                 metrics: Counter[str] = Counter()
-                for rank in grid.speakers:
+                for rank in dims.result_ranks:
                     metrics.update(attempts[rank][1])
                 return Totals(micro_batches.send_back(attempt.outputs), dict(metrics))
 
@@ -128,18 +128,18 @@ class Runner:
         return self._planned[1]
 
     def _budget_for(self, batch: Batch, rows: Sequence[int]) -> int:
-        if self.grid.pipeline_size == 1:
+        if self.dims.pipeline_size == 1:
             return self.budget
         tokens = sum(batch.lengths[row] for row in rows) + sum(map(len, {batch.prompts[row] for row in rows}))
-        return min(self.budget, tokens_to_fill_pipeline(tokens / self.grid.replicas, self.grid))
+        return min(self.budget, tokens_to_fill_pipeline(tokens / self.dims.replicas, self.dims))
 
     def _backpropagate(self, loss: Tensor) -> None:
         # FSDP2 averages gradients over ranks, but each token's share of the loss is already global.
-        self.backward(loss * (self.grid.replicas * self.grid.sequence_size))
+        self.backward(loss * (self.dims.replicas * self.dims.sequence_size))
 
     def _halve_micro_batches(self, too_large: float) -> None:
         self._ceiling = self.budget = max(min(self.budget, int(too_large) // 2), 1)
-        tokens = math.ceil(self.budget / self.grid.sequence_size)
+        tokens = math.ceil(self.budget / self.dims.sequence_size)
         warn(f"The device ran out of memory, so the pass is repeated. micro_batch_tokens is now {tokens}.")
 
     def _shrink_logit_chunks(self) -> None:

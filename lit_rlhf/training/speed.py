@@ -14,21 +14,21 @@ from lightning.fabric.utilities.throughput import get_available_flops
 
 from lit_rlhf.parallel import ranks
 from lit_rlhf.parallel.device_peak import PEAK
-from lit_rlhf.parallel.grid import Grid
+from lit_rlhf.parallel.dims import ParallelDims
 
 _PHASES = ("weight_sync", "sampling", "scoring", "evaluating", "updating", "iteration")
 SPEED_METRICS = tuple(f"time/{name}" for name in (*_PHASES, "tokens_per_second", "peak_memory_gib", "mfu"))
 
 
 def speed_metrics(
-    before: Mapping[str, float], training: Mapping[str, float], tokens: int, flops: float, grid: Grid
+    before: Mapping[str, float], training: Mapping[str, float], tokens: int, flops: float, dims: ParallelDims
 ) -> dict[str, float]:
     """`training` is the seconds of the phases in which this rank's networks did `flops`. Every rank must call it."""
     seconds = {**before, **training}
-    peaks, rates = zip(*ranks.gather(lambda: (peak_memory(grid.device), flops / sum(training.values()))), strict=True)
+    peaks, rates = zip(*ranks.gather(lambda: (peak_memory(dims.device), flops / sum(training.values()))), strict=True)
     figures = seconds | {"iteration": sum(seconds.values()), "peak_memory_gib": max(peaks) / 2**30}
     figures["tokens_per_second"] = tokens / figures["iteration"]
-    if peak := _peak_flops(grid.device, grid.dtype):
+    if peak := _peak_flops(dims.device, dims.dtype):
         figures["mfu"] = fmean(rates) / peak
     return {f"time/{name}": value for name, value in figures.items()}
 

@@ -7,15 +7,15 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from lit_rlhf.errors import UsageError, warn
-from lit_rlhf.parallel.grid import active_grid
+from lit_rlhf.parallel.dims import active_dims
 
 
 def optimizers_of(network: nn.Module, name: str, trainer: Trainer) -> list[Optimizer]:
     """Several may share a network, as Muon and AdamW do, and one may hold several networks."""
     own = set(network.parameters())
     holds = [any(own.intersection(group["params"]) for group in each.param_groups) for each in trainer.optimizers]
-    if (grid := active_grid()).pipeline_size > 1:  # all stages step the same ones, even one that has no weight in them
-        holds = grid.sum_over_stages(torch.tensor(holds, dtype=torch.int32)).tolist()
+    if (dims := active_dims()).pipeline_size > 1:  # all stages step the same ones, even one that has no weight in them
+        holds = dims.sum_over_stages(torch.tensor(holds, dtype=torch.int32)).tolist()
     if not (found := [each for each, is_held in zip(trainer.optimizers, holds, strict=True) if is_held]):
         raise UsageError(f"configure_optimizers gave no optimizer for the weights of self.{name}.")
     return found

@@ -16,7 +16,7 @@ from lit_rlhf.models.actor import Actor
 from lit_rlhf.models.layout import Sequences
 from lit_rlhf.models.pass_memory import PassMemory
 from lit_rlhf.models.sizes import ModelSize
-from lit_rlhf.parallel.grid import Grid
+from lit_rlhf.parallel.dims import ParallelDims
 from tests.cluster.networks import loss_of
 from tests.tiny import build_model
 
@@ -54,8 +54,8 @@ def test_eager_attention_counts_with_the_square_of_a_row(tmp_path, ppo):
     assert ppo.policy.eager_heads == 0
 
 
-def with_grid(setup, **options):
-    return replace(setup, grid=replace(setup.grid, **options))
+def with_dims(setup, **options):
+    return replace(setup, dims=replace(setup.dims, **options))
 
 
 @pytest.mark.parametrize("model", [{}, {"lora_rank": 4, "lora_targets": ["q_proj", "down_proj"]}])
@@ -84,12 +84,12 @@ def test_the_state_is_sharded_as_the_layout_says(ppo):
         return estimate_memory(setup).training["actor"]
 
     assert actor(replace(ppo, nodes=2)) == parts["actor"] / 2
-    assert actor(with_grid(replace(ppo, nodes=2), shard_size=8)) == parts["actor"]
-    assert actor(with_grid(ppo, tensor_size=2)) == 4 * (PARAMETERS + 2 * EMBEDDING) / 8
+    assert actor(with_dims(replace(ppo, nodes=2), shard_size=8)) == parts["actor"]
+    assert actor(with_dims(ppo, tensor_size=2)) == 4 * (PARAMETERS + 2 * EMBEDDING) / 8
 
 
 def test_stages_divide_the_state_and_the_first_holds_most_activations(ppo):
-    piped = with_grid(replace(ppo, gradient_checkpointing=False), pipeline_size=4)
+    piped = with_dims(replace(ppo, gradient_checkpointing=False), pipeline_size=4)
     whole = estimate_memory(piped)
     stages = [estimate_stage(stage, whole.sizes).training for stage in piped.stages]
 
@@ -100,10 +100,10 @@ def test_stages_divide_the_state_and_the_first_holds_most_activations(ppo):
 
 
 def test_offloading_moves_the_state_to_the_host(ppo):
-    plain, offloaded = estimate_memory(ppo), estimate_memory(with_grid(ppo, cpu_offload=True))
+    plain, offloaded = estimate_memory(ppo), estimate_memory(with_dims(ppo, cpu_offload=True))
     moved = sum(plain.training.values()) - sum(offloaded.training.values())
     assert offloaded.offloaded == 8 * moved and "actor" not in offloaded.sampling and offloaded.least == 0
-    small_host = replace(with_grid(ppo, cpu_offload=True), machine=Machine(80 * GIB, 64 * GIB))
+    small_host = replace(with_dims(ppo, cpu_offload=True), machine=Machine(80 * GIB, 64 * GIB))
     assert "host memory" in shortage(small_host)
 
 
@@ -119,7 +119,7 @@ def test_each_engine_takes_its_own(ppo):
     assert of(VLLMEngine(offload_trainer=True)).sampling.keys() == {"vLLM", "runtime"}
     assert of(TorchEngine()).training["engine's copy"] == 2 * PARAMETERS
     assert of(TorchEngine(dtype="float32")).training["engine's copy"] == 4 * PARAMETERS
-    alone = with_grid(replace(ppo, ranks_per_node=1), is_sharded=False, dtype=torch.float32)
+    alone = with_dims(replace(ppo, ranks_per_node=1), is_sharded=False, dtype=torch.float32)
     assert "engine's copy" not in of(TorchEngine(), alone).sampling
     assert "its share is 8.00 GiB" in shortage(replace(ppo, engine=VLLMEngine(gpu_memory_utilization=0.1)))
 
@@ -131,8 +131,8 @@ def test_activations_follow_the_options(ppo):
     assert activations(gradient_checkpointing=False) > 5 * activations()
     assert activations(micro_batch_tokens=8192) > 4 * activations() > 3 * activations(micro_batch_tokens=1)
     long = replace(ppo, response_tokens=30_000)
-    assert activations(with_grid(long, sequence_size=4)) < activations(long) / 3
-    assert activations(with_grid(ppo, dtype=torch.float32)) > 1.5 * activations()
+    assert activations(with_dims(long, sequence_size=4)) < activations(long) / 3
+    assert activations(with_dims(ppo, dtype=torch.float32)) > 1.5 * activations()
 
 
 @pytest.mark.parametrize(("devices", "memory"), [(8, 40), (2, 80), (1, 80)])
@@ -161,16 +161,16 @@ def test_sizes_that_are_not_given_follow_the_gpu(ppo):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_pass_in_one_process_takes_what_is_estimated(tmp_path, dtype, checkpointing):
     shape = {"hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 6, "head_dim": 32}
-    actor, grid = Actor(ModelSource(build_model(tmp_path, "llama", **shape)), 128), Grid(dtype=dtype)
+    actor, dims = Actor(ModelSource(build_model(tmp_path, "llama", **shape)), 128), ParallelDims(dtype=dtype)
     if checkpointing:
         actor.train().checkpoint_activations()
-    actor.place(grid)
+    actor.place(dims)
     weights, tracker = sum(weight.nbytes for weight in actor.parameters()), MemTracker()
     tracker.track_external(actor)
 
     with tracker:
         loss_of(actor, Sequences(tuple((row,) * 32 for row in range(16)), ((1,) * 32,) * 16, 32)).backward()
 
-    peak = tracker.get_tracker_snapshot("peak")[grid.device]["Total"] - weights
-    estimate = PassMemory(ModelSize.of_model(actor.lm), grid, checkpointing, True, weights).updating(1024, 128)
+    peak = tracker.get_tracker_snapshot("peak")[dims.device]["Total"] - weights
+    estimate = PassMemory(ModelSize.of_model(actor.lm), dims, checkpointing, True, weights).updating(1024, 128)
     assert estimate == pytest.approx(peak, rel=0.2)

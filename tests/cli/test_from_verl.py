@@ -79,8 +79,8 @@ def test_every_option_that_it_can_write_exists(command):
 
     cli = ConfiguredRun("fit", ["-c", "run.yaml", "--trainer.accelerator=cpu"])
 
-    grid = cli.trainer.strategy.grid
-    assert (grid.tensor_size, grid.sequence_size, grid.shard_size, grid.cpu_offload) == (2, 2, 4, True)
+    dims = cli.trainer.strategy.dims
+    assert (dims.tensor_size, dims.sequence_size, dims.shard_size, dims.cpu_offload) == (2, 2, 4, True)
     assert [reward.name for reward in cli.datamodule.mix.rewards] == [cli.datamodule.rounds.judged_by, "overlong"]
 
 

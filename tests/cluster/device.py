@@ -103,9 +103,9 @@ def fake_device():
 
 
 @contextmanager
-def fake_cluster(grid, ranks, rank=0):
-    """This process as one of so many ranks, whose collectives move nothing. Yields the grid on the device."""
-    grid, propagator = replace(grid, device=fake_device()), DTensor._op_dispatcher.sharding_propagator
+def fake_cluster(dims, ranks, rank=0):
+    """This process as one of so many ranks, whose collectives move nothing. Yields `dims` with the fake device."""
+    dims, propagator = replace(dims, device=fake_device()), DTensor._op_dispatcher.sharding_propagator
     # DTensor learns a result's shape by running the operation on whole fake tensors, which must not be counted.
     unseen = _disable_current_modes()(propagator._propagate_tensor_meta_non_cached)
     is_static = SimpleNamespace(item=lambda: 1)
@@ -119,13 +119,13 @@ def fake_cluster(grid, ranks, rank=0):
             patch.object(DeviceMesh, "_concatenate", _disable_current_modes()(DeviceMesh._concatenate)),
         ):
             _ = (
-                grid.fsdp_mesh,
-                grid.tensor_mesh,
-                grid.sequence_mesh,
-                grid.expert_mesh,
-                grid.expert_fsdp_mesh,
+                dims.fsdp_mesh,
+                dims.tensor_mesh,
+                dims.sequence_mesh,
+                dims.expert_mesh,
+                dims.expert_fsdp_mesh,
             )  # of real tensors
-            yield grid
+            yield dims
     finally:
         dist.destroy_process_group()
 

@@ -29,10 +29,10 @@ def _probed(kind, architecture):
         return kind(ModelSource(build_model(folder, architecture)))
 
 
-def with_fake_weights(network, config, grid, lora=None):
+def with_fake_weights(network, config, dims, lora=None):
     """Puts a model of this config in the tiny one's place, on the device, as loading does. Call it in fake mode."""
     options = {"attn_implementation": network.transformer.config._attn_implementation, "dtype": torch.float32}
-    with grid.device:
+    with dims.device:
         if isinstance(network, Actor):
             network.lm = AutoModelForCausalLM.from_config(deepcopy(config), **options)
         else:
@@ -40,14 +40,14 @@ def with_fake_weights(network, config, grid, lora=None):
             network.head = torch.nn.Linear(config.hidden_size, 1)
         if lora:
             lora.attach(network.transformer)
-    if grid.is_sharded:
+    if dims.is_sharded:
         fuse_norms(network.transformer)
     return network.train()
 
 
 def loss_of(network, sequences, temperature=1.0):
     """PPO's, with a KL penalty and an entropy bonus. What a rollout would give is made up."""
-    objective, device = Objective(), network.grid.device
+    objective, device = Objective(), network.dims.device
     old = torch.zeros(len(sequences.responses), sequences.width, device=device)
     mask = torch.ones_like(old, dtype=torch.bool)
     if isinstance(network, Critic):

@@ -100,8 +100,8 @@ def simulate(config_file, *flags, shape=QWEN_7B, memory=80 * GIB, stage=0):
         options = [f"--config={config_file}", f"--model.policy={folder}", "--trainer.accelerator=cpu", *flags]
         cli = ConfiguredRun("check", options)
         setup = Setup.of(cli.model, cli.datamodule, cli.trainer, Machine(memory))
-        with fake_cluster(setup.grid, setup.ranks, stage * setup.ranks // setup.grid.pipeline_size) as grid:
-            return _iteration(replace(setup, grid=grid, stage=stage), config, cli)
+        with fake_cluster(setup.dims, setup.ranks, stage * setup.ranks // setup.dims.pipeline_size) as dims:
+            return _iteration(replace(setup, dims=dims, stage=stage), config, cli)
 
 
 def _iteration(setup, config, cli):
@@ -109,12 +109,12 @@ def _iteration(setup, config, cli):
     kinds = {"actor": Actor} | ({"critic": Critic} if setup.critic else {})
     kinds |= {"reference": Actor} if setup.has_reference and not lora else {}
     networks = {name: probed(kind, config.model_type) for name, kind in kinds.items()}
-    estimate, teams = estimate_memory(setup), setup.ranks // setup.grid.replica_size
+    estimate, replicas = estimate_memory(setup), setup.ranks // setup.dims.replica_size
     with fake_tensors():
         optimizers = {name: _place(name, network, config, lora, setup) for name, network in networks.items()}
         held = {name: _held(network, optimizers[name]) for name, network in networks.items()}
         sizes = _size_passes([networks[name] for name in networks if optimizers[name]], setup, sum(held.values()))
-        if setup.grid.pipeline_size > 1:  # the ranks would take the least of all stages'
+        if setup.dims.pipeline_size > 1:  # the ranks would take the least of all stages'
             sizes = sizing.least_sizes([sizes, estimate.sizes])
         peaks, seconds, traffic, overlapped = {}, Counter(), Counter(), 0.0
         for name, network in networks.items():
@@ -126,14 +126,14 @@ def _iteration(setup, config, cli):
             if optimizer:
                 passes["updating"] = (partial(_update, optimizer, **options), setup.updates, epochs * setup.updates)
             for phase, (work, parts, times) in passes.items():
-                micro_batches = _micro_batches(math.ceil(setup.responses / parts / teams), setup, sizes)
-                if setup.grid.pipeline_size > 1:  # enough for the peak; a stage alone says nothing of the time
-                    del micro_batches[setup.grid.pipeline_size - setup.stage + 1 if phase == "updating" else 1 :]
+                micro_batches = _micro_batches(math.ceil(setup.responses / parts / replicas), setup, sizes)
+                if setup.dims.pipeline_size > 1:  # enough for the peak; a stage alone says nothing of the time
+                    del micro_batches[setup.dims.pipeline_size - setup.stage + 1 if phase == "updating" else 1 :]
                 elif setup.policy.experts:  # likewise, as the clock knows nothing of links between nodes
                     del micro_batches[2 if phase == "updating" else 1 :]
                 with FSDPMemTracker(network, optimizer) as tracker, Clock(setup.ranks) as clock:
                     work(network, micro_batches, tracker)
-                peak = tracker.get_tracker_snapshot("peak")[setup.grid.device]["Total"]
+                peak = tracker.get_tracker_snapshot("peak")[setup.dims.device]["Total"]
                 peaks[f"{phase} the {name}"] = peak + sum(held.values()) - held[name]
                 seconds.update({kind: times * each for kind, each in clock.seconds.items()})
                 traffic.update({kind: times * each for kind, each in clock.traffic.items()})
@@ -144,20 +144,20 @@ def _iteration(setup, config, cli):
 
 def _place(name, network, config, lora, setup):
     """Returns its optimizer, if it learns."""
-    with_fake_weights(network, config, setup.grid, lora)
+    with_fake_weights(network, config, setup.dims, lora)
     if name == "reference":
-        network.requires_grad_(False).place(setup.grid)
+        network.requires_grad_(False).place(setup.dims)
         return None
     if setup.gradient_checkpointing:
         network.checkpoint_activations()
-    network.place(setup.grid)
+    network.place(setup.dims)
     return adamw(network, 1e-6, (0.9, 0.999), 0.0)
 
 
 def _held(network, optimizer):
     moments = [moment for state in optimizer.state.values() for moment in state.values()] if optimizer else []
     shards = [local(tensor.detach()) for tensor in (*network.parameters(), *moments)]
-    return sum(shard.untyped_storage().nbytes() for shard in shards if shard.device == network.grid.device)
+    return sum(shard.untyped_storage().nbytes() for shard in shards if shard.device == network.dims.device)
 
 
 def _size_passes(trained, setup, held):
@@ -175,9 +175,9 @@ def _micro_batches(rows, setup, sizes):
         prompts = tuple((row // setup.samples_per_prompt,) * setup.prompt_tokens for row in range(count))
         return Sequences(prompts, ((1,) * setup.response_tokens,) * count, setup.response_tokens)
 
-    most, budget = rows, sizes.micro_batch_tokens * setup.grid.sequence_size
-    if setup.grid.pipeline_size > 1:
-        budget = min(budget, sizing.tokens_to_fill_pipeline(sequences(rows).packed_tokens, setup.grid))
+    most, budget = rows, sizes.micro_batch_tokens * setup.dims.sequence_size
+    if setup.dims.pipeline_size > 1:
+        budget = min(budget, sizing.tokens_to_fill_pipeline(sequences(rows).packed_tokens, setup.dims))
     while most > 1 and sequences(most).packed_tokens > budget:
         most -= 1
     return [sequences(min(most, rows - start)) for start in range(0, rows, most)]
@@ -187,11 +187,11 @@ class _Passes:
     def __init__(self, compute, micro_batches, tracker):
         self.compute, self.micro_batches, self.tracker, self.losses = compute, micro_batches, tracker, {}
 
-    def run(self, grid):
-        if grid.pipeline_size > 1:
+    def run(self, dims):
+        if dims.pipeline_size > 1:
             self.itinerary = Itinerary.of(lambda: self.compute(Sequences((), (), 1)))
             with self.itinerary.opened():
-                run_stages(self, len(self.micro_batches), grid)
+                run_stages(self, len(self.micro_batches), dims)
             return
         for number in range(len(self.micro_batches)):
             self.forward(number, None)
@@ -213,9 +213,9 @@ class _Passes:
 
 @torch.no_grad()
 def _evaluate(network, micro_batches, tracker, **options):
-    _Passes(partial(network, **options), micro_batches, tracker).run(network.grid)
+    _Passes(partial(network, **options), micro_batches, tracker).run(network.dims)
 
 
 def _update(optimizer, network, micro_batches, tracker, **options):
-    _Passes(partial(loss_of, network, **options), micro_batches, tracker).run(network.grid)
+    _Passes(partial(loss_of, network, **options), micro_batches, tracker).run(network.dims)
     step(optimizer)

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from lit_rlhf.parallel.grid import Grid
+from lit_rlhf.parallel.dims import ParallelDims
 from tests.cluster.clock import FLOPS, MEMORY, NVLINK, PCIE, Clock
 from tests.cluster.device import BACKEND, Stream, fake_cluster, fake_tensors, in_own_process
 from tests.cluster.simulation import (
@@ -86,8 +86,8 @@ def test_the_shipped_configs_keep_their_work_on_the_gpus(outcomes, config):
 
 
 def time_known_work():
-    with fake_cluster(Grid(is_sharded=True), 8) as grid, fake_tensors():
-        matrix, side = torch.empty(8192, 8192, dtype=torch.bfloat16, device=grid.device), Stream()
+    with fake_cluster(ParallelDims(is_sharded=True), 8) as dims, fake_tensors():
+        matrix, side = torch.empty(8192, 8192, dtype=torch.bfloat16, device=dims.device), Stream()
         with Clock(8) as clock:
             side.wait_stream(BACKEND.main)
             with BACKEND.stream(side):

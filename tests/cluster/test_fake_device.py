@@ -13,7 +13,7 @@ from lit_rlhf.models.actor import Actor, Unadapted
 from lit_rlhf.models.critic import Critic
 from lit_rlhf.models.layout import Sequences
 from lit_rlhf.models.lora import Lora
-from lit_rlhf.parallel.grid import Grid
+from lit_rlhf.parallel.dims import ParallelDims
 from lit_rlhf.training.optimizers import adamw
 from lit_rlhf.truncation import TopKTopP
 from tests.cluster.device import NAME, fake_cluster, fake_tensors, in_own_process
@@ -21,7 +21,7 @@ from tests.cluster.networks import loss_of, probed, step, with_fake_weights
 
 pytestmark = pytest.mark.slow
 
-GRIDS = {"alone": Grid(), "sharded": Grid(dtype=torch.bfloat16, is_sharded=True)}
+DIMS = {"alone": ParallelDims(), "sharded": ParallelDims(dtype=torch.bfloat16, is_sharded=True)}
 NETWORKS = {"actor": (Actor, None), "critic": (Critic, None), "lora": (Actor, Lora(2, 4.0))}
 SEQUENCES = Sequences(((1, 2, 3), (1, 2, 3), (4,)), ((5, 6), (7, 8, 9), (3,)), 3)
 EMPTY = Sequences((), (), 3)
@@ -69,11 +69,11 @@ def plant_in_the_loss(actor):
 PLANTS = (plant_in_the_model, plant_in_the_layout, plant_in_the_loss)
 
 
-def attempt(grid, name, work, plant=nullcontext):
+def attempt(dims, name, work, plant=nullcontext):
     """The devices of the results, or the error."""
     kind, lora = NETWORKS[name]
     network = probed(kind, "llama")
-    with fake_cluster(GRIDS[grid], 2 if GRIDS[grid].is_sharded else 1) as placed, fake_tensors():
+    with fake_cluster(DIMS[dims], 2 if DIMS[dims].is_sharded else 1) as placed, fake_tensors():
         with_fake_weights(network, network.transformer.config, placed, lora).place(placed)
         try:
             with plant(network):
@@ -83,8 +83,8 @@ def attempt(grid, name, work, plant=nullcontext):
 
 
 def attempts():
-    results = {(grid, name): attempt(grid, name, train) for grid in GRIDS for name in NETWORKS}
-    results |= {(grid, "scores"): attempt(grid, "lora", score) for grid in GRIDS}
+    results = {(dims, name): attempt(dims, name, train) for dims in DIMS for name in NETWORKS}
+    results |= {(dims, "scores"): attempt(dims, "lora", score) for dims in DIMS}
     return results | {plant.__name__: attempt("alone", "actor", train, plant) for plant in PLANTS}
 
 
@@ -93,10 +93,10 @@ def results(tmp_path_factory):
     return in_own_process(attempts, tmp_path_factory.mktemp("device"))
 
 
-@pytest.mark.parametrize("grid", GRIDS)
+@pytest.mark.parametrize("dims", DIMS)
 @pytest.mark.parametrize("name", [*NETWORKS, "scores"])
-def test_no_tensor_is_left_on_the_cpu(results, grid, name):
-    assert results[grid, name] == {NAME}
+def test_no_tensor_is_left_on_the_cpu(results, dims, name):
+    assert results[dims, name] == {NAME}
 
 
 @pytest.mark.parametrize("plant", PLANTS)

@@ -3,7 +3,7 @@ import os
 import torch
 from torch import nn
 
-from lit_rlhf.parallel.grid import Grid
+from lit_rlhf.parallel.dims import ParallelDims
 from lit_rlhf.parallel.sharding import place
 from tests.cluster.device import fake_cluster, fake_tensors, in_own_process
 
@@ -13,8 +13,8 @@ def threads_after_placing():
     threads = []
     for offloads, before in ((False, 1), (True, 1), (True, 4)):
         torch.set_num_threads(before)
-        with fake_cluster(Grid(is_sharded=True, cpu_offload=offloads), 8) as grid, fake_tensors():
-            place(nn.Linear(8, 8, device=grid.device), grid)
+        with fake_cluster(ParallelDims(is_sharded=True, cpu_offload=offloads), 8) as dims, fake_tensors():
+            place(nn.Linear(8, 8, device=dims.device), dims)
         threads.append(torch.get_num_threads())
     return threads
 

@@ -15,7 +15,7 @@ from lit_rlhf.callbacks import recommended
 from lit_rlhf.cli import main
 from lit_rlhf.engines import Request, Sampling, TorchEngine
 from lit_rlhf.models.vision import Vision
-from lit_rlhf.parallel.strategies import grid_of
+from lit_rlhf.parallel.strategies import dims_of
 from lit_rlhf.rewards import FunctionReward
 from lit_rlhf.trainer import RLHFTrainer
 from tests.images.vlms import Plain, draw
@@ -219,7 +219,7 @@ def test_what_cannot_work_is_refused_by_name(train, fit, vlm, tiny, rows, tmp_pa
     for option in ("pipeline_parallel_size", "sequence_parallel_size"):
         trainer = RLHFTrainer(tmp_path / option, accelerator="cpu", devices=2, strategy=ShardedStrategy(**{option: 2}))
         with pytest.raises(UsageError, match=f"{option} must be 1 in a run with images"):
-            module.check_networks(grid_of(trainer))
+            module.check_networks(dims_of(trainer))
 
 
 def test_damage_inside_a_file_is_named_when_a_batch_takes_it(train, rows, tmp_path):

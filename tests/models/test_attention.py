@@ -18,7 +18,7 @@ from lit_rlhf.models.actor import Actor
 from lit_rlhf.models.critic import Critic
 from lit_rlhf.models.layout import Sequences
 from lit_rlhf.models.segments import Scoring, Segments
-from lit_rlhf.parallel.grid import ONE_PROCESS, Grid
+from lit_rlhf.parallel.dims import ONE_PROCESS, ParallelDims
 from tests import flash as stand_in
 from tests.flash import flash_on_cpu
 from tests.models.test_actor import BATCH, one_by_one, plain_model
@@ -123,7 +123,7 @@ def test_a_model_that_drops_its_segments_is_packed_with_a_mask(tiny, monkeypatch
     assert (actor.packing.longest, actor.packing.takes_segments) == (math.inf, False)
     torch.testing.assert_close(actor(BATCH).logprobs, one_by_one(plain_model(tiny("llama")), 1.0))
     with pytest.raises(UsageError, match="cannot be packed without a mask"):
-        actor.place(Grid(sequence_size=2))
+        actor.place(ParallelDims(sequence_size=2))
 
 
 def test_a_window_that_only_the_models_mask_knows_takes_padded_rows(tmp_path):
@@ -142,7 +142,7 @@ def test_flash_attention_is_taken_only_where_it_works_even_by_an_empty_batch(
 ):
     model = network(ModelSource(build_model(tmp_path, "llama", head_dim=size)))
     with flash_on_cpu(dtypes=[torch.bfloat16]) as calls:
-        model.place(Grid(dtype=getattr(torch, dtype)))
+        model.place(ParallelDims(dtype=getattr(torch, dtype)))
         calls.clear()
         output = model(Sequences((), (), 3))
         (output.logprobs if network is Actor else output).sum().backward()

@@ -5,7 +5,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from lit_rlhf.host import ModelSource
 from lit_rlhf.models.actor import Actor
 from lit_rlhf.models.experts import stacked_experts
-from lit_rlhf.parallel.grid import Grid
+from lit_rlhf.parallel.dims import ParallelDims
 from tests.models.test_actor import BATCH
 from tests.tiny import build_model
 
@@ -27,7 +27,7 @@ def test_on_one_device_experts_compute_in_bf16_and_learn_in_fp32(tmp_path, archi
     source, gradients = ModelSource(build_model(tmp_path, architecture, num_experts_per_tok=4)), []
     for dtype in (torch.float32, torch.bfloat16):
         actor = Actor(source)
-        actor.place(Grid(dtype=dtype))
+        actor.place(ParallelDims(dtype=dtype))
         with GroupedProducts() as products:
             actor(BATCH).logprobs.sum().backward()
         assert products.dtypes == {dtype}

@@ -12,7 +12,7 @@ from lit_rlhf.models.loading import load_model
 from lit_rlhf.models.matmul import exact_products
 from lit_rlhf.models.packing import agree
 from lit_rlhf.models.sizing import PassSizes
-from lit_rlhf.parallel.grid import ONE_PROCESS, Grid
+from lit_rlhf.parallel.dims import ONE_PROCESS, ParallelDims
 from lit_rlhf.rollout import Prompt, Rollout, Sample, Scores
 from lit_rlhf.training.runner import Runner
 from tests.models.test_actor import BATCH, one_by_one
@@ -83,8 +83,8 @@ def test_probes_run_without_tf32_and_leave_it_on(tiny, monkeypatch, by_backend):
 
 @pytest.mark.parametrize(("is_sharded", "device"), [(False, "meta"), (True, "cpu")])
 def test_a_model_goes_to_its_device_for_the_probes_unless_it_may_not_fit(tiny, is_sharded, device):
-    grid = Grid(torch.device("meta"), is_sharded=is_sharded)
-    assert load_model(AutoModelForCausalLM, ModelSource(tiny("llama")), grid).device.type == device
+    dims = ParallelDims(torch.device("meta"), is_sharded=is_sharded)
+    assert load_model(AutoModelForCausalLM, ModelSource(tiny("llama")), dims).device.type == device
 
 
 def test_nothing_agrees_with_infinity():

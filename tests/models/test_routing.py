@@ -18,7 +18,7 @@ from lit_rlhf.models.actor import Actor
 from lit_rlhf.models.experts import stacked_experts
 from lit_rlhf.models.packing import Packing
 from lit_rlhf.models.routing import Routers, Routing, replay_obstacle
-from lit_rlhf.parallel.grid import Grid
+from lit_rlhf.parallel.dims import ParallelDims
 from lit_rlhf.training.expert_load import expert_metrics
 from tests.models.test_actor import BATCH
 from tests.tiny import ODD_ARCHITECTURES, Gradients, Run, build_model, variety
@@ -100,7 +100,7 @@ def test_a_perturbed_router_keeps_its_experts_and_still_learns(tmp_path, monkeyp
     actor.packing = Packing(longest=0) if is_padded else actor.packing
     actor.watch_routers()
     actor.checkpoint_activations()
-    actor.place(Grid())
+    actor.place(ParallelDims())
     old, gradients, first = update(actor, routing := Routing(actor.routers))
 
     torch.testing.assert_close(update(actor, routing), (old, gradients, first), atol=1e-6, rtol=0)

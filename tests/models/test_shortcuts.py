@@ -8,7 +8,7 @@ from lit_rlhf.host import ModelSource
 from lit_rlhf.models import onednn, recompute
 from lit_rlhf.models.actor import Actor
 from lit_rlhf.models.lora import Lora
-from lit_rlhf.parallel.grid import ONE_PROCESS
+from lit_rlhf.parallel.dims import ONE_PROCESS
 from tests.models.test_actor import BATCH, one_by_one
 
 MIX = torch.linspace(-1, 1, 20).view(4, 5)

@@ -113,7 +113,7 @@ def on_each_rank(folder, models, layout, elsewhere):
     """`elsewhere` is a checkpoint of one process."""
     results, loading_whole = {}, patch("lit_rlhf.models.loading._staging", lambda kind, mesh: kind)
     # Each run would leave its own process groups behind, whose threads slow the later ones down.
-    patch("lit_rlhf.parallel.grid.init_device_mesh", functools.cache(init_device_mesh)).start()
+    patch("lit_rlhf.parallel.dims.init_device_mesh", functools.cache(init_device_mesh)).start()
     with loading_whole:  # as gathering each matrix for the probes would take most of the time
         if layout in MAIN:
             run = rolled_back(folder / "PPO", models, recorder := Gradients(), **on(layout))
@@ -240,11 +240,11 @@ def test_experts_that_cannot_be_split_are_refused_without_their_weights(
     module = RLHFModule(build_model(tmp_path, architecture))
     (tmp_path / "model.safetensors").unlink()
     with pytest.raises(UsageError, match=cause):
-        module.check_networks(ShardedStrategy(expert_parallel_size=size).grid, world_size=ranks)
+        module.check_networks(ShardedStrategy(expert_parallel_size=size).dims, world_size=ranks)
 
 
 def test_a_dense_student_may_have_a_mixture_for_its_teacher(tiny):
-    RLHFModule(tiny("llama"), teacher=tiny("qwen3_moe")).check_networks(ShardedStrategy(expert_parallel_size=2).grid)
+    RLHFModule(tiny("llama"), teacher=tiny("qwen3_moe")).check_networks(ShardedStrategy(expert_parallel_size=2).dims)
 
 
 @pytest.mark.parametrize(

@@ -43,7 +43,7 @@ CASES = {
     "sequence, past the window": ("mistral", SEQUENCE, EXACT, WARM),
     "sequence, heads that do not divide": ("llama, odd heads", {"sequence_parallel_size": 4}, PPO, WARM),
     "sequence, flash with sinks": ("gpt_oss, odd heads", {"sequence_parallel_size": 4}, EXACT, WARM),
-    "sequence, flash, one team idle": ("qwen3", SEQUENCE, PPO, ONE),
+    "sequence, flash, one replica idle": ("qwen3", SEQUENCE, PPO, ONE),
     "tensor and sequence": ("llama", TENSOR | SEQUENCE, EXACT, WARM),
     "lora": ("gpt2", {}, LORA, WARM),
     "lora, tensor and sequence": ("qwen2", TENSOR | SEQUENCE, LORA, WARM),
@@ -175,4 +175,4 @@ def test_a_layout_that_does_not_fit_the_model_is_refused_without_its_weights(tmp
     module = RLHFModule(build_model(tmp_path, architecture))
     (tmp_path / "model.safetensors").unlink()
     with pytest.raises(UsageError, match=cause):
-        module.check_networks(ShardedStrategy(**strategy).grid)
+        module.check_networks(ShardedStrategy(**strategy).dims)

@@ -133,7 +133,7 @@ def traffic(run):
     """The numbers that this rank sends to other stages or gets from them, as a share of the weights sent."""
     with patch("torch.distributed.broadcast", wraps=torch.distributed.broadcast) as broadcast:
         total = sum(tensor.numel() for _, tensor in run.module.policy_weights().live())
-    odd = run.module.grid.from_stage(1, torch.arange(7.0) * run.module.grid.stage)
+    odd = run.module.dims.from_stage(1, torch.arange(7.0) * run.module.dims.stage)
     assert odd.tolist() == list(range(7))
     return sum(call.args[0].numel() for call in broadcast.call_args_list) / total
 
@@ -316,7 +316,7 @@ def test_a_model_that_cannot_be_cut_is_refused_without_its_weights(tmp_path, arc
     module = RLHFModule(build_model(tmp_path, architecture))
     (tmp_path / "model.safetensors").unlink()
     with pytest.raises(UsageError, match=cause):
-        module.check_networks(ShardedStrategy(pipeline_parallel_size=stages).grid)
+        module.check_networks(ShardedStrategy(pipeline_parallel_size=stages).dims)
 
 
 def test_stages_that_do_not_divide_the_ranks_are_refused():

@@ -63,7 +63,7 @@ def train(folder, policy, mishap=None, model=(), **trainer):
         "critic_lr": 0,
     } | dict(model)
     run = Run(folder, policy, model, data, filter(None, [recorder, mishap]), enable_checkpointing=False, **trainer)
-    given = model["micro_batch_tokens"] * run.module.grid.sequence_size
+    given = model["micro_batch_tokens"] * run.module.dims.sequence_size
     return recorder.updates, run.module.runner.budget < given or run.module.actor.chunk_tokens < 999
 
 

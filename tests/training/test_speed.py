@@ -11,7 +11,7 @@ from lit_rlhf.callbacks import DualClip, EntropyBonus
 from lit_rlhf.host import ModelSource
 from lit_rlhf.models.actor import Actor
 from lit_rlhf.models.layout import Sequences
-from lit_rlhf.parallel.grid import Grid
+from lit_rlhf.parallel.dims import ParallelDims
 from lit_rlhf.training import speed
 from lit_rlhf.training.passes import Attempt
 from tests.flash import flash_on_cpu
@@ -55,7 +55,7 @@ def test_no_micro_batch_needs_a_value_on_the_host(fit, monkeypatch, model):
 def test_flash_attention_needs_no_value_on_the_host(tiny, architecture):
     actor = Actor(ModelSource(tiny(architecture)))
     with flash_on_cpu() as calls:
-        actor.place(Grid(dtype=torch.bfloat16))
+        actor.place(ParallelDims(dtype=torch.bfloat16))
         calls.clear()
         with Operations() as operations:
             actor(ROWS).logprobs.sum().backward()

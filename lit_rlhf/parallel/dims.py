@@ -17,7 +17,7 @@ from lit_rlhf.parallel import ranks
 
 
 @dataclass(frozen=True)
-class Grid:
+class ParallelDims:
     """Neighbouring ranks split each matrix, the next ones each row of tokens, and the rest the responses.
 
     Each stage of a pipeline is a run of ranks that is laid out so, which keeps its heavy traffic within a node.
@@ -43,14 +43,14 @@ class Grid:
         require_positive(expert_parallel_size=self.expert_size)
 
     @property
-    def team_size(self) -> int:
-        """Neighbouring ranks that work on the same responses."""
+    def model_parallel_size(self) -> int:
+        """The size of a model-parallel group: neighbouring ranks of a stage that work on the same responses."""
         return self.tensor_size * self.sequence_size
 
     @property
     def replica_size(self) -> int:
-        """All ranks that do: a team on each stage."""
-        return self.team_size * self.pipeline_size
+        """The size of a data-parallel replica: a model-parallel group on each stage."""
+        return self.model_parallel_size * self.pipeline_size
 
     @property
     def splits_models(self) -> bool:
@@ -62,12 +62,12 @@ class Grid:
         return ranks.world_size() // self.replica_size
 
     def replica_of(self, rank: int) -> int:
-        return rank // self.team_size % self.replicas
+        return rank // self.model_parallel_size % self.replicas
 
     @property
-    def speakers(self) -> range:
+    def result_ranks(self) -> range:
         """For each replica, a rank that has its results."""
-        return range(ranks.world_size() - self._stage_size, ranks.world_size(), self.team_size)
+        return range(ranks.world_size() - self._stage_size, ranks.world_size(), self.model_parallel_size)
 
     @property
     def stage(self) -> int:
@@ -97,7 +97,7 @@ class Grid:
         """Those that together hold a layer's weights once."""
         return self.shard_size * self.tensor_size if self.shard_size else world_size // self.pipeline_size
 
-    def without_teams(self) -> "Grid":
+    def fsdp_only(self) -> "ParallelDims":
         """For a model that FSDP2 alone is to shard, over as many ranks."""
         shard_size = self.shard_size and self.shard_size * self.tensor_size * self.pipeline_size
         plain = replace(self, tensor_size=1, sequence_size=1, pipeline_size=1, expert_size=1, shard_size=shard_size)
@@ -146,8 +146,8 @@ class Grid:
 
     @cached_property
     def sequence_mesh(self) -> DeviceMesh:
-        teams = ranks.world_size() // self.team_size
-        return self._mesh(team=teams, sequence=self.sequence_size, tensor=self.tensor_size)["sequence"]
+        groups = ranks.world_size() // self.model_parallel_size
+        return self._mesh(group=groups, sequence=self.sequence_size, tensor=self.tensor_size)["sequence"]
 
     @cached_property
     def pipeline_group(self) -> dist.ProcessGroup:
@@ -191,15 +191,15 @@ def _for_fsdp(mesh: DeviceMesh) -> DeviceMesh:
     return mesh["replicate", "shard"] if mesh["replicate"].size() > 1 else mesh["shard"]
 
 
-ONE_PROCESS = Grid()
+ONE_PROCESS = ParallelDims()
 _active = ONE_PROCESS
 
 
-def activate(grid: Grid) -> None:
+def activate(dims: ParallelDims) -> None:
     global _active
-    _active = grid
+    _active = dims
 
 
-def active_grid() -> Grid:
+def active_dims() -> ParallelDims:
     """The running module's, for models outside it. Like torch's process group, it belongs to the process."""
     return _active

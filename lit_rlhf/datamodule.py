@@ -12,7 +12,7 @@ from lightning.pytorch import LightningDataModule
 
 from lit_rlhf.engines import Engine, Sampling, TorchEngine
 from lit_rlhf.engines.default import engine_for_gpus
-from lit_rlhf.engines.feeds import StreamingEngine
+from lit_rlhf.engines.dispatch import StreamingEngine
 from lit_rlhf.engines.sampler import Sampler
 from lit_rlhf.errors import UsageError, require_between, require_choice, require_positive, warn
 from lit_rlhf.events import Baseline
@@ -30,12 +30,12 @@ from lit_rlhf.rewards import Reward
 from lit_rlhf.rewards.mix import Unscored
 from lit_rlhf.rollout import Rollout
 from lit_rlhf.sampling import settings
-from lit_rlhf.sampling.agents import load_rollout_function
 from lit_rlhf.sampling.collector import Collector
+from lit_rlhf.sampling.dynamic_sampling import DynamicSampling
 from lit_rlhf.sampling.experiments import Experiments
-from lit_rlhf.sampling.interaction import Interaction
-from lit_rlhf.sampling.responding import Recipe, Responder
-from lit_rlhf.sampling.rounds import Rounds
+from lit_rlhf.sampling.multi_turn import load_rollout_function
+from lit_rlhf.sampling.multi_turn_config import MultiTurnConfig
+from lit_rlhf.sampling.rollout_worker import RolloutConfig, RolloutWorker
 from lit_rlhf.sampling.scoring import Rewards, Scoring
 from lit_rlhf.sampling.shaping import Shaping
 from lit_rlhf.tools.environments import Factories
@@ -179,7 +179,7 @@ class RolloutDataModule(LightningDataModule):
         self.rollout_function = None if rollout_function is None else load_rollout_function(rollout_function)
         self.toolbox = Toolbox(tools, environment, tool_timeout, tool_threads)
         limits = (max_turns, tool_call_format, max_concurrent_episodes)
-        self.interaction = Interaction(self.rollout_function, self.toolbox, *limits)
+        self.multi_turn = MultiTurnConfig(self.rollout_function, self.toolbox, *limits)
         if self.toolbox.environments and not self.train_files:  # it sets its own tasks
             self.train_files = [[{"prompt": ""}] * prompts_per_iteration * ITERATIONS_WITHOUT_FILES]
         needs_prompt, self.processor_args = not self.toolbox.environments, processor_args
@@ -204,10 +204,10 @@ class RolloutDataModule(LightningDataModule):
         self.scoring, self._val_temperature = Scoring(rewards, val_rewards), val_temperature
         self.mix, self.val_mix = self.scoring.mixes()
         self.shaping = Shaping(mask_truncated, clip_scores, normalize_scores)
-        self.rounds = Rounds(self.shaping, resample_flat_groups or 0, resample_by)
+        self.dynamic_sampling = DynamicSampling(self.shaping, resample_flat_groups or 0, resample_by)
         self._chooses_rounds = resample_flat_groups is None
         self._prepared_for: tuple[PolicyHost, str] | None = None
-        self._responder: Responder | None = None
+        self._worker: RolloutWorker | None = None
 
     def prepare(self, host: Any, stage: str = "fit") -> None:
         """Read and check all that needs no weights. `setup` does this, unless it was done before."""
@@ -229,12 +229,14 @@ class RolloutDataModule(LightningDataModule):
             self.sampling = replace(self.sampling, list_width=width)
         responses = [self.sampling] * fitting + [self.val_sampling] * bool(held_out)
         contexts = [context_length(config), context_length(load_causal_config(teacher)) if teacher else None]
-        room = settings.Room(min(filter(None, contexts), default=None), max(each.max_new_tokens for each in responses))
+        room = settings.ContextBudget(
+            min(filter(None, contexts), default=None), max(each.max_new_tokens for each in responses)
+        )
         limit, vocabulary = room.for_prompt(self.max_prompt_tokens), config.get_text_config().vocab_size
         options = (self.chat, self.system_prompt, limit, self.overlong_prompts, self.chat_template_args, vocabulary)
         processor = Processor(host.policy_source, self.processor_args)
         encoder = PromptEncoder(self.tokenizer, *options, self.toolbox.schemas, processor)
-        self.interaction.check(encoder, stop_ids)
+        self.multi_turn.check(encoder, stop_ids)
         prompts = load_prompts(self.train_files if fitting else [], held_out, self.columns, encoder)
         banned = processor.reserved_ids if processor.serve(host, self.columns.images) else ()
         self.sampling, self.val_sampling = (settings.banning(s, banned) for s in (self.sampling, self.val_sampling))
@@ -254,10 +256,10 @@ class RolloutDataModule(LightningDataModule):
         self.val_batches = ValidationBatches(val, max(val_size, 1))
         if fitting:
             settings.check_training(self.train_batches, self.sampling, getattr(host, "use_reference", True))
-        batches_turns = self.interaction.has_turns and not isinstance(self.engine, StreamingEngine)
+        batches_turns = self.multi_turn.has_turns and not isinstance(self.engine, StreamingEngine)
         needed = room.for_engine(prompts.longest, batches_turns)
         self.engine.check(host.policy_source, needed)
-        self.longest_prompt = self.interaction.longest_prompt(prompts.longest, self.max_prompt_tokens, limit)
+        self.longest_prompt = self.multi_turn.longest_prompt(prompts.longest, self.max_prompt_tokens, limit)
         wanted = room.for_engine(self.longest_prompt, batches_turns)
         self.longest = max(needed, min(wanted, self.engine.most_tokens or wanted))
         self._prepared_for = (host, stage)
@@ -269,18 +271,20 @@ class RolloutDataModule(LightningDataModule):
         if isinstance(host, Student) and is_distilled:
             host.learn_from_teacher_alone()
         self.plan = plan = host.plan_rollouts(self.prompts_per_iteration, self.samples_per_prompt)
-        extra = plan.resample_flat_groups if self._chooses_rounds else self.rounds.extra
-        self.rounds = replace(self.rounds, extra=extra, ignores_penalties=bool(plan.overlong_buffer))
+        extra = plan.resample_flat_groups if self._chooses_rounds else self.dynamic_sampling.extra
+        self.dynamic_sampling = replace(
+            self.dynamic_sampling, extra=extra, ignores_penalties=bool(plan.overlong_buffer)
+        )
         if is_distilled and extra:
             raise UsageError("resample_flat_groups needs rewards. With a teacher alone, set it to 0.")
 
         if self.toolbox.environments:
             self.toolbox.is_read_by_rewards = self.scoring.offer_environments()
-            if self.toolbox.is_read_by_rewards and self.interaction.most_episodes:
+            if self.toolbox.is_read_by_rewards and self.multi_turn.most_episodes:
                 warn(_KEEPS_ENVIRONMENTS)
         added = [Unscored(TEACHER)] if is_distilled else self.toolbox.rewards
         self.mix, self.val_mix = self.scoring.mixes(added, plan.overlong_buffer, self.sampling.max_new_tokens)
-        self.rounds.check(plan.samples_per_prompt, [reward.name for reward in self.mix.rewards])
+        self.dynamic_sampling.check(plan.samples_per_prompt, [reward.name for reward in self.mix.rewards])
         if is_distilled and self.val_mix is self.mix and self._val_temperature is None:  # only samples estimate a KL
             self.val_sampling = replace(self.val_sampling, temperature=self.sampling.temperature)
 
@@ -301,12 +305,12 @@ class RolloutDataModule(LightningDataModule):
         for mix in self._mixes:
             mix.reset()
         self.lab = Experiments(
-            Recipe(self.sampling, self.plan.samples_per_prompt, self.mix, self.plan.greedy_baseline),
-            Recipe(self.val_sampling, self.val_samples_per_prompt, self.val_mix),
+            RolloutConfig(self.sampling, self.plan.samples_per_prompt, self.mix, self.plan.greedy_baseline),
+            RolloutConfig(self.val_sampling, self.val_samples_per_prompt, self.val_mix),
             self.train_batches,
             self.val_batches,
             lambda: (self._started(), Stopwatch(self.device)),
-            has_environment=self.interaction.has_turns,
+            has_environment=self.multi_turn.has_turns,
             training_prompts=self._training_kinds,
         )
 
@@ -322,19 +326,19 @@ class RolloutDataModule(LightningDataModule):
     @torch.no_grad()
     def on_before_batch_transfer(self, batch: PromptBatch, dataloader_idx: int) -> Rollout:
         """Sample here, at the last moment, so that the rollout comes from the newest weights."""
-        respond, watch = self._started(), Stopwatch(self.device)
+        worker, watch = self._started(), Stopwatch(self.device)
         step, planned, epochs = settings.progress(self.trainer, len(self.train_batches))
         for mix in self._mixes:
             mix.set_progress(step, planned, epochs)
         if batch.for_training:
             self._before_batch = step, self.train_batches.state_dict(), self.shaping.state_dict()
             left = planned - step - 1 if planned > step else math.inf
-            rollout = self.rounds(batch, self.train_batches, respond, self.lab.training, watch, left)
+            rollout = self.dynamic_sampling(batch, self.train_batches, worker, self.lab.training, watch, left)
             self.lab.note_training(rollout, step)
             return rollout
-        recipe = self.lab.validation
-        groups = respond(batch, recipe, watch)
-        rollout = respond.collate(groups, recipe, seconds=watch.seconds, pass_score=self.val_pass_score)
+        config = self.lab.validation
+        groups = worker.generate(batch, config, watch)
+        rollout = worker.collate(groups, config, seconds=watch.seconds, pass_score=self.val_pass_score)
         self.lab.note_validation(rollout, step)
         return rollout
 
@@ -346,16 +350,16 @@ class RolloutDataModule(LightningDataModule):
 
     def on_rollback(self, trainer: Any, module: Any, step: int) -> None:
         self.lab.archive.forget_after(step)
-        if self._responder is not None:
-            self._responder.collector.discard_ahead()
+        if self._worker is not None:
+            self._worker.collector.discard_ahead()
 
     def on_new_baseline(self, baseline: Baseline) -> None:
         self.lab.archive.restart(baseline)
 
     def teardown(self, stage: str) -> None:
-        if self._responder is not None:
-            responder, self._responder = self._responder, None
-            responder.collector.close()
+        if self._worker is not None:
+            worker, self._worker = self._worker, None
+            worker.collector.close()
             self.toolbox.close()
             for mix in self._mixes:
                 mix.close()
@@ -384,9 +388,9 @@ class RolloutDataModule(LightningDataModule):
         mixes = {"validation": self.val_mix, "training": self.mix}
         return {f"{stage}/{reward.name}": reward for stage, mix in mixes.items() for reward in mix.rewards}
 
-    def _started(self) -> Responder:
+    def _started(self) -> RolloutWorker:
         """The engine starts last: vLLM may patch transformers' classes, and sizes itself by the free memory."""
-        if self._responder is None:
+        if self._worker is None:
             for mix in self._mixes:
                 mix.start(self.device)
             self.engine.runs_ahead = self._runs_ahead and self._prepared_for == (self.host, "fit")
@@ -394,9 +398,9 @@ class RolloutDataModule(LightningDataModule):
             # A tokenizer keeps settings between calls, so two threads that work at once cannot share one.
             tokenizer = deepcopy(self.tokenizer) if self.engine.runs_ahead else self.tokenizer
             encoder = replace(self.encoder, tokenizer=tokenizer)
-            player = self.interaction.player(encoder, self.sampling.stop_ids, self.longest)
-            collector = Collector(sampler, player, self.longest, self.interaction.most_episodes)
-            self._responder = Responder(collector, self.encoder.encode_images)
-        self._responder.step = self.trainer.global_step if self.trainer else 0
-        self._responder.max_staleness = self.max_staleness if self.engine.runs_ahead else 0
-        return self._responder
+            agent_loop = self.multi_turn.agent_loop(encoder, self.sampling.stop_ids, self.longest)
+            collector = Collector(sampler, agent_loop, self.longest, self.multi_turn.most_episodes)
+            self._worker = RolloutWorker(collector, self.encoder.encode_images)
+        self._worker.step = self.trainer.global_step if self.trainer else 0
+        self._worker.max_staleness = self.max_staleness if self.engine.runs_ahead else 0
+        return self._worker

@@ -59,7 +59,8 @@ class Rehearsal:
         self.folder = beside / f".rehearsal-{uuid.uuid4().hex[:8]}"
         self.checkpoint_bytes = 0
         if isinstance(data, RolloutDataModule):
-            data.rounds = replace(data.rounds, shaping=Shaping(False, None, False), extra=0, judged_by=None)
+            unshaped = Shaping(False, None, False)
+            data.dynamic_sampling = replace(data.dynamic_sampling, shaping=unshaped, extra=0, judged_by=None)
 
     def run(self) -> list[str]:
         """What it saw, in lines."""

@@ -14,7 +14,7 @@ from lit_rlhf.host import Adapter, ModelSource, Weights
 from lit_rlhf.rollout import TokenIds
 from lit_rlhf.truncation import TopKTopP
 
-FinishReason = Literal["stop", "length", "abort"]  # the last only from a feed, when the weights are to change
+FinishReason = Literal["stop", "length", "abort"]  # the last only from a dispatcher, before a weight update
 
 
 @dataclass(frozen=True)

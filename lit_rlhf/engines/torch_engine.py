@@ -21,8 +21,8 @@ from transformers.initialization import no_init_weights
 
 from lit_rlhf.engines.adapters import attach_adapter
 from lit_rlhf.engines.base import Completion, Engine, Request, Sampling
-from lit_rlhf.engines.drawing import Draws
 from lit_rlhf.engines.kv_cache import KVCache
+from lit_rlhf.engines.token_sampler import TokenSampler
 from lit_rlhf.errors import require_choice, require_positive, warn
 from lit_rlhf.host import ModelSource, Weights
 from lit_rlhf.images import images_of
@@ -133,13 +133,13 @@ class TorchEngine(Engine):
         """A token at a time, dropping rows as they finish."""
         prompts = [request.prompt for request in requests]
         (logits, cache, last), (_, mask) = self._prefill(prompts, sampling.max_new_tokens), self._padded(prompts)
-        draws = Draws(requests, sampling, self.device, self.tokenizer.decode)
+        sampler = TokenSampler(requests, sampling, self.device, self.tokenizer.decode)
         active = torch.arange(len(requests), device=self.device)
         while True:
-            tokens = draws.draw(logits, active)
-            keep = _closing_gaps(draws.stopped_at[active] == 0)
-            if draws.step == sampling.max_new_tokens or len(keep) == 0:
-                return draws.completions()
+            tokens = sampler.draw(logits, active)
+            keep = _closing_gaps(sampler.stopped_at[active] == 0)
+            if sampler.step == sampling.max_new_tokens or len(keep) == 0:
+                return sampler.completions()
             if len(keep) < len(active):
                 cache.reorder_cache(keep)
                 active, tokens, mask, last = active[keep], tokens[keep], mask[keep], last[keep]
@@ -193,11 +193,11 @@ class TorchEngine(Engine):
 
     def _generate_unpadded(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
         """Let transformers run the model's own cache, and make it take the tokens that we draw."""
-        draws = Draws(requests, sampling, self.device, self.tokenizer.decode)
+        sampler = TokenSampler(requests, sampling, self.device, self.tokenizer.decode)
         rows = torch.arange(len(requests), device=self.device)
 
         def force_draw(_: Tensor, logits: Tensor) -> Tensor:
-            return torch.full_like(logits, -torch.inf).scatter_(-1, draws.draw(logits, rows)[:, None], 0.0)
+            return torch.full_like(logits, -torch.inf).scatter_(-1, sampler.draw(logits, rows)[:, None], 0.0)
 
         inputs = self._inputs([request.prompt for request in requests])
         if inputs["position_ids"].dim() == 2:  # a model without a standard cache may take none
@@ -210,7 +210,7 @@ class TorchEngine(Engine):
             pad_token_id=0,
             do_sample=False,
         )
-        return draws.completions()
+        return sampler.completions()
 
     def _tensor(self, values: Sequence[object]) -> Tensor:
         return indices(values, self.device)

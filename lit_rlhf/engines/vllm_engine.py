@@ -15,8 +15,8 @@ from lightning.pytorch.utilities.seed import isolate_rng
 
 from lit_rlhf.engines.adapters import AdapterSync
 from lit_rlhf.engines.base import Completion, Request, Sampling
-from lit_rlhf.engines.feeds import Feed, StreamingEngine
-from lit_rlhf.engines.vllm_feeds import StepFeed
+from lit_rlhf.engines.dispatch import Dispatcher, StreamingEngine
+from lit_rlhf.engines.vllm_dispatch import StepDispatcher
 from lit_rlhf.engines.vllm_images import image_arguments, read_result, vllm_prompts
 from lit_rlhf.engines.vllm_lora import LoadedAdapter, lora_arguments, lora_obstacle, running_obstacle
 from lit_rlhf.engines.vllm_options import (
@@ -137,8 +137,8 @@ class VLLMEngine(StreamingEngine):
         results = self.llm.generate(prompts, options, use_tqdm=False, lora_request=self._lora()) if prompts else []
         return [read_result(result, request, sampling) for request, result in zip(requests, results, strict=True)]
 
-    def feed(self) -> Feed:
-        return StepFeed(self.llm.llm_engine, self._lora)
+    def dispatcher(self) -> Dispatcher:
+        return StepDispatcher(self.llm.llm_engine, self._lora)
 
     def rest(self) -> None:
         if self._sleeps and self.holds_weights and self.llm is not None:

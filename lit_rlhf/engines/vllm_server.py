@@ -11,11 +11,11 @@ import torch
 
 from lit_rlhf.engines.adapters import AdapterSync
 from lit_rlhf.engines.base import Completion, Request, Sampling
-from lit_rlhf.engines.feeds import Feed, StreamingEngine
+from lit_rlhf.engines.dispatch import Dispatcher, StreamingEngine
 from lit_rlhf.engines.server_client import SERVE_COMMAND, ServerClient
 from lit_rlhf.engines.server_lora import ServedAdapter, server_obstacle
 from lit_rlhf.engines.threads import concurrently
-from lit_rlhf.engines.vllm_feeds import ServerFeed
+from lit_rlhf.engines.vllm_dispatch import ServerDispatcher
 from lit_rlhf.engines.vllm_images import IMAGE_ROUTE, image_request, read_image_reply, require_image_server
 from lit_rlhf.engines.vllm_options import (
     list_width,
@@ -123,8 +123,8 @@ class VLLMServerEngine(StreamingEngine):
         self._require_stamp()
         return completions
 
-    def feed(self) -> Feed:
-        return ServerFeed(self.servers, self._complete, self._require_life, self._watch_seconds, self.concurrency)
+    def dispatcher(self) -> Dispatcher:
+        return ServerDispatcher(self.servers, self._complete, self._require_life, self._watch_seconds, self.concurrency)
 
     def close(self) -> None:
         self._served.close()

@@ -16,7 +16,7 @@ from lit_rlhf.errors import UsageError, warn
 from lit_rlhf.host import ModelSource, NamedWeights, TextFormat
 from lit_rlhf.models.adapter_source import base_of, holder_of, optional_file
 from lit_rlhf.models.loading import load_config, load_tokenizer
-from lit_rlhf.models.remainder import Remainder
+from lit_rlhf.models.unloaded import UnloadedTensors
 from lit_rlhf.models.weights import ModelWeights, cast, read_on_rank_zero
 from lit_rlhf.parallel.storage import explained
 
@@ -90,12 +90,12 @@ def write_model(
     """Every rank must call this. None of them holds the whole model for it. `source` gives what was not trained."""
 
     def write(stream: NamedWeights) -> None:
-        remainder, config = Remainder(_base_name(source) if source else None), json.loads(files["config.json"])
+        unloaded, config = UnloadedTensors(_base_name(source) if source else None), json.loads(files["config.json"])
         with explained(f"Cannot write {folder}"):
             folder.mkdir(parents=True, exist_ok=True)
-            whole = remainder.completed(stream, model.all_tied_weights_keys, dtype)
+            whole = unloaded.completed(stream, model.all_tied_weights_keys, dtype)
             write_tensors(whole, folder, sum(p.numel() for p in model.parameters()) * dtype.itemsize)
-            original = json.loads((remainder.folder / "config.json").read_bytes()) if remainder.is_matched else config
+            original = json.loads((unloaded.folder / "config.json").read_bytes()) if unloaded.is_matched else config
             if "text_config" not in config and "text_config" in original:
                 config = original
             elif "text_config" not in config and files.keys() & PROCESSOR_FILES:

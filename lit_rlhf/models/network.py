@@ -13,11 +13,10 @@ from transformers import PreTrainedModel
 from lit_rlhf.errors import UsageError
 from lit_rlhf.host import ModelSource
 from lit_rlhf.images import images_of
-from lit_rlhf.models.cuts import Cuts
+from lit_rlhf.models.call_trace import Call, CallTrace, current_pipeline_context, through_stages
 from lit_rlhf.models.expert_parallel import expert_plan
 from lit_rlhf.models.experts import cast_experts
 from lit_rlhf.models.flops import Flops
-from lit_rlhf.models.itinerary import Call, Itinerary, followed, through_stages
 from lit_rlhf.models.layout import Layout, Sequences
 from lit_rlhf.models.loading import backbone_of, load_config, load_skeleton
 from lit_rlhf.models.lora import Lora
@@ -25,6 +24,7 @@ from lit_rlhf.models.matmul import exact_products
 from lit_rlhf.models.norms import shorten_norms
 from lit_rlhf.models.onednn import restore_products, speed_up_products
 from lit_rlhf.models.packing import Packing, obstacle_by_design
+from lit_rlhf.models.partition import StagePartition
 from lit_rlhf.models.recompute import recomputing_cheap_activations
 from lit_rlhf.models.routing import Routers
 from lit_rlhf.models.sequence_parallel import assemble
@@ -67,10 +67,10 @@ class Network(nn.Module):
         if dims.pipeline_size == 1:
             place_model(self, dims, plan)
         else:
-            cuts = Cuts(self, self.transformer, dims.pipeline_size)
+            partition = StagePartition(self, self.transformer, dims.pipeline_size)
             with readable(self.transformer), exact_products():
-                cuts.probe()
-            self.stage = Stage(cuts, self.transformer, dims)
+                partition.probe()
+            self.stage = Stage(partition, self.transformer, dims)
             place_model(self, dims, plan, self.stage.absent)
             prefetch_in_order(self, self.stage.layers)  # type: ignore[arg-type]
         self.dims = dims
@@ -129,7 +129,7 @@ class Network(nn.Module):
             self.dims.autocast(),
             recomputing_cheap_activations() if is_plain else nullcontext(),
             _adding_rows(embedding) if adds_rows else nullcontext(),
-            nullcontext() if self.stage is None else self.stage.running(cast(Relay, followed()).take()),
+            nullcontext() if self.stage is None else self.stage.running(cast(Relay, current_pipeline_context()).take()),
         ):
             yield
 
@@ -137,15 +137,15 @@ class Network(nn.Module):
         """Where the result is left to a later stage: run this one, and return zeros of [B, T]."""
         if self.stage is None:
             return None
-        shape, way = (len(sequences.responses), sequences.width), followed()
-        if isinstance(way, Itinerary):
-            way.calls.append(Call(self.stage, self._lay_out, torch.is_grad_enabled()))
+        shape, context = (len(sequences.responses), sequences.width), current_pipeline_context()
+        if isinstance(context, CallTrace):
+            context.calls.append(Call(self.stage, self._lay_out, torch.is_grad_enabled()))
             return torch.zeros(shape, device=self.dims.device)
         if self.dims.is_last_stage:
             return None
         with self._computing(sequences):
-            states = self.stage.cuts.until_cut(layout)
-        return way.hand_on(states, shape)
+            states = self.stage.partition.run_to_boundary(layout)
+        return context.hand_on(states, shape)
 
     def _read_once(self, read: Callable[[Sequences], Tensor], sequences: Sequences) -> Tensor:
         """Outside the runner, with no gradient. Every rank must call it."""
@@ -209,7 +209,7 @@ def check_network(source: ModelSource, dims: ParallelDims, lora: Lora | None) ->
     if dims.sequence_size > 1 and (obstacle := obstacle_by_design(backbone_of(skeleton))):
         raise UsageError(f"sequence_parallel_size must be 1 for {skeleton.config.model_type}, as {obstacle}.")
     if dims.pipeline_size > 1:
-        Cuts(skeleton, skeleton, dims.pipeline_size)
+        StagePartition(skeleton, skeleton, dims.pipeline_size)
     if lora is not None:
         lora.peft_config(skeleton)
 

@@ -105,7 +105,9 @@ def _pass_memory(network: Network, gradient_checkpointing: bool) -> PassMemory:
     gradients = sum(local(weight.detach()).nbytes for weight in network.parameters() if weight.requires_grad)
     trains_all = model.get_input_embeddings().weight.requires_grad
     size = (
-        network.stage.cuts.size.on_stage(dims.stage, dims.pipeline_size) if network.stage else ModelSize.of_model(model)
+        network.stage.partition.size.on_stage(dims.stage, dims.pipeline_size)
+        if network.stage
+        else ModelSize.of_model(model)
     )
     return PassMemory(size, dims, gradient_checkpointing, trains_all, gradients, dims.stage)
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Partial
 from transformers import PreTrainedModel
 
-from lit_rlhf.models.cuts import Cuts, shadowed
+from lit_rlhf.models.partition import StagePartition, shadowed
 from lit_rlhf.parallel.dims import ParallelDims
 from lit_rlhf.parallel.fsdp import distinct_state, local, whole
 
@@ -18,13 +18,13 @@ from lit_rlhf.parallel.fsdp import distinct_state, local, whole
 class Stage:
     """Make it while the model still has all of its weights. Every rank must make the same calls."""
 
-    def __init__(self, cuts: Cuts, model: PreTrainedModel, dims: ParallelDims) -> None:
-        self.cuts, self.dims = cuts, dims
+    def __init__(self, partition: StagePartition, model: PreTrainedModel, dims: ParallelDims) -> None:
+        self.partition, self.dims = partition, dims
         state = distinct_state(model)
         self.blanks = {name: torch.empty(each.shape, dtype=each.dtype, device="meta") for name, each in state.items()}
-        self._owners = {name: cuts.stage_of.get(model.get_submodule(name.rpartition(".")[0])) for name in state}
+        self._owners = {name: partition.stage_of.get(model.get_submodule(name.rpartition(".")[0])) for name in state}
         self._embedding: Any = model.get_input_embeddings()
-        self._tied_head: Any = model.get_output_embeddings() if cuts.size.is_tied else None
+        self._tied_head: Any = model.get_output_embeddings() if partition.size.is_tied else None
         self._trains_embedding = self._embedding.weight.requires_grad
         self._borrowed: Tensor | None = None
         vars(model)["pipeline_stage"] = self
@@ -37,12 +37,14 @@ class Stage:
     def absent(self) -> set[nn.Module]:
         """The modules whose own weights this rank does not hold. A tied head's are the first stage's."""
         return {
-            part for part, stage in self.cuts.stage_of.items() if stage != self.dims.stage or part is self._tied_head
+            part
+            for part, stage in self.partition.stage_of.items()
+            if stage != self.dims.stage or part is self._tied_head
         }
 
     @property
     def layers(self) -> list[nn.Module]:
-        return [layer for layer in self.cuts.layers if self.cuts.stage_of[layer] == self.dims.stage]
+        return [layer for layer in self.partition.layers if self.partition.stage_of[layer] == self.dims.stage]
 
     def spread(self, tensor: Tensor, name: str) -> Tensor:
         """On every stage, what the one that holds the weight of this name has in `tensor`. The others give a blank."""
@@ -54,7 +56,7 @@ class Stage:
         """Around the model's forward pass."""
         weight = None if self._borrowed is None else self._borrowed.to(self.dims.dtype)
         with (
-            self.cuts.running(self.dims.stage, incoming),
+            self.partition.running(self.dims.stage, incoming),
             nullcontext() if weight is None else shadowed(self._tied_head, weight=weight),
         ):
             yield

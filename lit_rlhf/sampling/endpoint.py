@@ -9,9 +9,9 @@ from functools import cache
 from aiohttp import web
 
 from lit_rlhf.errors import UsageError
+from lit_rlhf.sampling.chat_turns import ChatTurns
 from lit_rlhf.sampling.episode import Episode
 from lit_rlhf.sampling.openai_chat import Chat, as_events
-from lit_rlhf.sampling.speaking import Speaker
 
 HOST = "127.0.0.1"
 LARGEST_REQUEST = 2**26  # bytes
@@ -21,8 +21,8 @@ _BACKLOG = 4096  # a batch's agents all connect at once
 class Endpoint:
     """One server for a rank, started when it is first needed. An episode's address holds a secret of its own."""
 
-    def __init__(self, speaker: Callable[[], Speaker]) -> None:
-        self._speaker = cache(speaker)
+    def __init__(self, chat_turns: Callable[[], ChatTurns]) -> None:
+        self._chat_turns = cache(chat_turns)
         self._chats: dict[str, Chat] = {}  # by secret
         self._secrets: dict[Episode, str] = {}
         self._port: asyncio.Future[int] | None = None
@@ -33,7 +33,7 @@ class Endpoint:
             self._server = asyncio.create_task(self._serve(self._port))
         if episode not in self._secrets:
             secret = self._secrets[episode] = secrets.token_urlsafe(24)
-            self._chats[secret] = Chat(episode, self._speaker())
+            self._chats[secret] = Chat(episode, self._chat_turns())
         return f"http://{HOST}:{await asyncio.shield(self._port)}/{self._secrets[episode]}/v1"
 
     @asynccontextmanager

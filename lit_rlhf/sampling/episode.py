@@ -18,7 +18,7 @@ from lit_rlhf.prompts.between_turns import TurnWriter
 from lit_rlhf.prompts.encoding import PromptEncoder, decode_response
 from lit_rlhf.prompts.tool_column import Schemas
 from lit_rlhf.rollout import Messages, Sample, TokenIds
-from lit_rlhf.sampling.playing import Ask, Response, Start
+from lit_rlhf.sampling.agent_loop import Ask, EpisodeStart, Response
 from lit_rlhf.sampling.settings import stop_strings, without_stop_token
 
 _LONGEST_TOKEN = 256  # characters. A huge output is cut by this before it is tokenised
@@ -38,7 +38,7 @@ class Turn:
 
 
 @dataclass(frozen=True)
-class Rules:
+class EpisodeConfig:
     """What all episodes of a run share."""
 
     encoder: PromptEncoder
@@ -72,7 +72,7 @@ class Episode:
         turns: How often the policy has written.
     """
 
-    def __init__(self, start: Start, rules: Rules, ask: Ask) -> None:
+    def __init__(self, start: EpisodeStart, rules: EpisodeConfig, ask: Ask) -> None:
         self.prompt, self.tokenizer, self.random = start.prompt, rules.encoder.tokenizer, Random(start.seed)
         self.columns = deepcopy(dict(start.prompt.columns))  # the prompt's other episodes change theirs
         self.ids: TokenIds = ()
@@ -88,7 +88,7 @@ class Episode:
         self._history: Messages = []
         self._added: _Added | None = None
         self._truncated = self._is_generating = False
-        if self.prompt.row_content is not None:  # a callback's experiment plays a stored prompt again
+        if self.prompt.row_content is not None:  # a callback's experiment runs a stored prompt again
             self.set_prompt(self.prompt.row_content, self.tools)
 
     @property

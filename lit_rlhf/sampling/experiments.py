@@ -17,8 +17,8 @@ from lit_rlhf.parallel.stopwatch import Stopwatch
 from lit_rlhf.prompts.batches import PromptBatch, TrainingBatches, ValidationBatches, derive_seed
 from lit_rlhf.rewards.mix import RewardMix, Unscored
 from lit_rlhf.rollout import Prompt, Rollout, Sample, Scores
-from lit_rlhf.sampling.playing import Response
-from lit_rlhf.sampling.responding import Recipe, Responder
+from lit_rlhf.sampling.agent_loop import Response
+from lit_rlhf.sampling.rollout_worker import RolloutConfig, RolloutWorker
 
 MOST_RESPONSES, MOST_BATCHES = 256, 8  # in one experiment, from each set of weights
 
@@ -28,16 +28,16 @@ class Experiments:
 
     def __init__(
         self,
-        training: Recipe,
-        validation: Recipe,
+        training: RolloutConfig,
+        validation: RolloutConfig,
         train_batches: TrainingBatches,
         val_batches: ValidationBatches,
-        responder: Callable[[], tuple[Responder, Stopwatch]],
+        worker: Callable[[], tuple[RolloutWorker, Stopwatch]],
         has_environment: bool,
         training_prompts: Sequence[Prompt],
     ) -> None:
         self.training, self.validation, self.has_environment = training, validation, has_environment
-        self.train_batches, self.val_batches, self._responder = train_batches, val_batches, responder
+        self.train_batches, self.val_batches, self._worker = train_batches, val_batches, worker
         self.archive, self._to_check = Archive(), training_prompts
         self._step = 0
         self._saved_setting: dict[str, int] | None = None
@@ -83,11 +83,12 @@ class Experiments:
             return []
         training = self.training
         total = min(MOST_RESPONSES, MOST_BATCHES * self.train_batches.size * training.samples_per_prompt)
-        recipe = Recipe(training.sampling, math.ceil(total / len(prompts)), training.mix)
-        respond, watch = self._responder()
-        respond.collector.discard_ahead()  # the weights may be a snapshot's, which must write nothing for training
+        config = RolloutConfig(training.sampling, math.ceil(total / len(prompts)), training.mix)
+        worker, watch = self._worker()
+        worker.collector.discard_ahead()  # the weights may be a snapshot's, which must write nothing for training
+        batch = PromptBatch(prompts, derive_seed(self._step, 0, 0, 0), for_training=False)
         with training.mix.aside():
-            groups = respond(PromptBatch(prompts, derive_seed(self._step, 0, 0, 0), for_training=False), recipe, watch)
+            groups = worker.generate(batch, config, watch)
         shares = ranks.gather(lambda: [group.responses for group in groups])
         return [
             _attempts([response for share in shares for response in share[at]], group.scores)
@@ -168,8 +169,8 @@ class Experiments:
         return {name: zlib.crc32(text.encode()) for name, text in texts.items()}
 
 
-def _described(recipe: Recipe) -> tuple[Any, ...]:
-    sampling = recipe.sampling
+def _described(config: RolloutConfig) -> tuple[Any, ...]:
+    sampling = config.sampling
     return sampling.max_new_tokens, sampling.stop_strings, sampling.temperature, sampling.truncation
 
 

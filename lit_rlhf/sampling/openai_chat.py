@@ -23,8 +23,8 @@ from lit_rlhf.prompts.between_turns import tool_call
 from lit_rlhf.prompts.columns import read_message
 from lit_rlhf.prompts.tool_column import row_tools
 from lit_rlhf.rollout import Messages
+from lit_rlhf.sampling.chat_turns import ChatTurns
 from lit_rlhf.sampling.episode import Episode, OutOfTokens
-from lit_rlhf.sampling.speaking import Speaker
 from lit_rlhf.tools.functions import Outcome
 from lit_rlhf.tools.parsing import Parsed
 
@@ -35,8 +35,8 @@ MOST_REPEATS = 2  # of one request, as many as the client's own retries
 class Chat:
     """The agent sends the whole conversation each time. Only its new messages are tokenised."""
 
-    def __init__(self, episode: Episode, speaker: Speaker) -> None:
-        self.episode, self.speaker = episode, speaker
+    def __init__(self, episode: Episode, chat_turns: ChatTurns) -> None:
+        self.episode, self.chat_turns = episode, chat_turns
         self.is_spent = False  # whether a request was refused as the episode can go no further
         self._sent: Messages | None = None  # in the last request
         self._reply: asyncio.Task[Json] | None = None
@@ -66,7 +66,7 @@ class Chat:
 
     def _take(self, messages: Messages, tools: Any) -> None:
         if tools:
-            self.speaker.parser.require_format()
+            self.chat_turns.parser.require_format()
         if self._sent is None or self._reply is None:
             self.episode.set_prompt(messages, tools)
             return
@@ -84,12 +84,12 @@ class Chat:
             call = calls.get(message.get("tool_call_id")) if message["role"] == "tool" else None
             notes.append({**call, "seconds": seconds, "error": None} if call else {})
             new[at] = {"name": call["name"], **message} if call else message
-        self.speaker.answer(self.episode, new, notes)
+        self.chat_turns.add_replies(self.episode, new, notes)
 
     async def _speak(self, model: Any, stop: list[str], limit: int | None) -> Json:
         read = len(self.episode.prompt.ids) + len(self.episode.ids)
         try:
-            turn, said = await self.speaker.speak(self.episode, stop, limit)
+            turn, said = await self.chat_turns.generate(self.episode, stop, limit)
         except OutOfTokens:
             self.is_spent = True
             raise UsageError("The episode has used up data.max_new_tokens or data.max_turns.") from None

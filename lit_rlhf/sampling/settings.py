@@ -12,7 +12,7 @@ from lit_rlhf.truncation import TopKTopP
 
 
 @dataclass(frozen=True)
-class Room:
+class ContextBudget:
     """How a model's positions are shared between prompt and response. All in tokens."""
 
     context: int | None

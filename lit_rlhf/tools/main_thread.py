@@ -10,15 +10,15 @@ from typing import Any
 _PROCESS_WIDE = {"alarm", "setitimer", "redirect_stdout", "redirect_stderr", "chdir"}
 
 
-class Errands:
+class MainThreadQueue:
     """Work for the trainer's thread, which does it while it waits for a batch."""
 
     def __init__(self) -> None:
         self.waiting: deque[Callable[[], None]] = deque()
         self.wake: Callable[[], None] = lambda: None
 
-    def put(self, errand: Callable[[], None]) -> None:
-        self.waiting.append(errand)
+    def put(self, call: Callable[[], None]) -> None:
+        self.waiting.append(call)
         self.wake()
 
     def run(self) -> None:
@@ -26,7 +26,7 @@ class Errands:
             self.waiting.popleft()()
 
 
-def bond_of(tool: Callable[..., Any]) -> str | None:
+def main_thread_dependency(tool: Callable[..., Any]) -> str | None:
     """What binds a blocking tool to the main thread, in its own code or in that of its file which it names."""
     if inspect.iscoroutinefunction(tool):
         return None

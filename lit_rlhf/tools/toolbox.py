@@ -10,7 +10,7 @@ from lit_rlhf.errors import UsageError, require_positive, suggest, warn
 from lit_rlhf.prompts.tool_column import Schemas, names_of, row_tools
 from lit_rlhf.tools.environments import EnvironmentReward, Environments, Factories, Instance, Pool
 from lit_rlhf.tools.functions import Outcome, Tools, load_tools, schemas_of
-from lit_rlhf.tools.main_thread import Errands, bond_of
+from lit_rlhf.tools.main_thread import MainThreadQueue, main_thread_dependency
 from lit_rlhf.tools.worker import Worker
 
 SUSPICIOUS_FAILURES = 16  # of a tool that has never worked
@@ -24,7 +24,7 @@ class Toolbox:
     ) -> None:
         require_positive(tool_timeout=timeout)
         self.functions, self.environments = load_tools(tools), Environments(environment, self.worker)
-        self.timeout, self.threads, self.errands = timeout, threads, Errands()
+        self.timeout, self.threads, self.main_thread = timeout, threads, MainThreadQueue()
         self.rewards: list[EnvironmentReward] = []
         self.is_read_by_rewards = False  # an environment then stays with its episode until that is scored
         self._schemas = {"": schemas_of(self.functions)}
@@ -35,7 +35,7 @@ class Toolbox:
         return bool(self.functions or self.environments)
 
     def worker(self) -> Worker:
-        return Worker(self.errands if self.threads is False else None)
+        return Worker(self.main_thread if self.threads is False else None)
 
     def inspect(self) -> None:
         """Make one of each environment, to see its tools and its reward. An episode gets it later."""
@@ -44,9 +44,9 @@ class Toolbox:
         names = dict.fromkeys(each.reward_name for each in instances.values())
         self.rewards = [EnvironmentReward(name) for name in names if name]
         for tool in self.functions + [tool for each in instances.values() for tool in each.tools]:
-            if self.threads is None and (bond := bond_of(tool)):
+            if self.threads is None and (dependency := main_thread_dependency(tool)):
                 warn(
-                    f"The tool {tool.__name__} uses {bond}, so blocking tools run one at a time in the trainer's "
+                    f"The tool {tool.__name__} uses {dependency}, so blocking tools run one at a time in the trainer's "
                     "thread, with no tool_timeout. data.tool_threads overrides that."
                 )
                 self.threads = False
@@ -78,7 +78,7 @@ class Toolbox:
                     )
 
     def close(self) -> None:
-        self.errands.waiting.clear()
+        self.main_thread.waiting.clear()
         for pool in self.environments.pools.values():
             pool.idle.clear()
 
@@ -87,6 +87,6 @@ class Toolbox:
             with ThreadPoolExecutor(1) as thread:  # since a notebook's own event loop runs in this one
                 made = thread.submit(asyncio.run, pool.make())
                 while wait([made], 0.01).not_done:
-                    self.errands.run()
+                    self.main_thread.run()
             pool.idle.append(made.result())
         return pool.idle[0]

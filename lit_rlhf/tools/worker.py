@@ -11,7 +11,7 @@ from threading import Thread
 from typing import Any
 
 from lit_rlhf.errors import warn
-from lit_rlhf.tools.main_thread import Errands
+from lit_rlhf.tools.main_thread import MainThreadQueue
 
 _Jobs = SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]
 
@@ -24,17 +24,17 @@ class Worker:
     """Blocking functions share one thread, since what one of them opens, such as SQLite, may be bound to it.
 
     The thread is a daemon, which an executor's is not, so that a tool that hangs cannot keep the process alive.
-    With `errands` it is the trainer's, where nothing can keep a time limit.
+    With `main_thread` they run in the trainer's, where nothing can keep a time limit.
     """
 
-    def __init__(self, errands: Errands | None = None) -> None:
-        self.errands = errands
+    def __init__(self, main_thread: MainThreadQueue | None = None) -> None:
+        self.main_thread = main_thread
         self.was_interrupted = False  # a function was given up halfway, and may still be running
         self._jobs: _Jobs | None = None
 
     async def __call__(self, function: Callable[[], Any], seconds: float | None) -> Any:
         is_async = inspect.iscoroutinefunction(function)
-        limit = asyncio.timeout(seconds if is_async or self.errands is None else None)
+        limit = asyncio.timeout(seconds if is_async or self.main_thread is None else None)
         try:
             async with limit:
                 result = function() if is_async else await self._in_thread(function)
@@ -59,8 +59,8 @@ class Worker:
 
     async def _in_thread(self, function: Callable[[], Any]) -> Any:
         outcome: Future[Any] = Future()
-        if self.errands is not None:
-            self.errands.put(partial(_run, function, outcome))
+        if self.main_thread is not None:
+            self.main_thread.put(partial(_run, function, outcome))
             return await asyncio.wrap_future(outcome)
         if self._jobs is None:
             self._jobs = SimpleQueue()

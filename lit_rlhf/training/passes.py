@@ -15,7 +15,7 @@ from lightning.pytorch.utilities.memory import is_out_of_cpu_memory
 from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 
-from lit_rlhf.models.itinerary import Itinerary, following
+from lit_rlhf.models.call_trace import CallTrace, pipeline_context
 from lit_rlhf.models.layout import Sequences
 from lit_rlhf.models.network import Network
 from lit_rlhf.parallel.dims import ParallelDims
@@ -113,12 +113,12 @@ class PipelinedAttempt(Attempt):
 
     def run(self) -> None:
         self._losses: dict[int, Tensor | None] = {}
-        self._itinerary = Itinerary.of(lambda: self.compute(*self.micro_batches.empty))
-        with self._itinerary.opened():
+        self._trace = CallTrace.of(lambda: self.compute(*self.micro_batches.empty))
+        with self._trace.sharing_tied_heads():
             run_stages(self, len(self.micro_batches), self.dims)
 
     def slots(self, step: int) -> list[Slot]:
-        return self._itinerary.slots(self.micro_batches.sequences(step))
+        return self._trace.slots(self.micro_batches.sequences(step))
 
     def forward(self, step: int, relay: Relay) -> None:
         self._try(step, partial(self._forward, step, relay), partial(self._stand_in, is_backward=False))
@@ -128,7 +128,7 @@ class PipelinedAttempt(Attempt):
         self._try(step, lambda: self._backward(self._losses.pop(step)), partial(self._stand_in, is_backward=True))
 
     def _forward(self, step: int, relay: Relay) -> None:
-        with following(relay):
+        with pipeline_context(relay):
             result = self.compute(*self.micro_batches[step])
         self._losses[step] = result.loss
         self._keep(step, result)
@@ -136,8 +136,8 @@ class PipelinedAttempt(Attempt):
     def _stand_in(self, is_backward: bool) -> None:
         """A backward pass needs a graph, from a forward pass that the other ranks do not make."""
         sequences, columns = self.micro_batches.empty
-        relay = Relay(self._itinerary.slots(sequences), self.dims)
-        with following(relay), self.lockstep.alone() if is_backward else nullcontext():
+        relay = Relay(self._trace.slots(sequences), self.dims)
+        with pipeline_context(relay), self.lockstep.alone() if is_backward else nullcontext():
             loss = self.compute(sequences, columns).loss
         if is_backward:
             relay.room_for_gradients()

@@ -99,7 +99,7 @@ def _metrics() -> Iterator[str]:
 def _callbacks() -> Iterator[str]:
     yield joined("# Callbacks", "[The manual](../callbacks.md) says how they work together.")
     yield from _family(callbacks, callbacks.StabilityCallback)
-    yield joined("## Experiments and causes", details("causes.inquiry"))
+    yield joined("## Experiments and causes", details("causes.root_cause"))
 
 
 def _conditions() -> Iterator[str]:

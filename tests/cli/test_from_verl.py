@@ -81,7 +81,10 @@ def test_every_option_that_it_can_write_exists(command):
 
     dims = cli.trainer.strategy.dims
     assert (dims.tensor_size, dims.sequence_size, dims.shard_size, dims.cpu_offload) == (2, 2, 4, True)
-    assert [reward.name for reward in cli.datamodule.mix.rewards] == [cli.datamodule.rounds.judged_by, "overlong"]
+    assert [reward.name for reward in cli.datamodule.mix.rewards] == [
+        cli.datamodule.dynamic_sampling.judged_by,
+        "overlong",
+    ]
 
 
 def test_the_script_never_runs_and_what_would_need_it_to_is_reported(command, monkeypatch):

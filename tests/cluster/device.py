@@ -16,7 +16,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
 
-from lit_rlhf.models.cuts import Cuts
+from lit_rlhf.models.partition import StagePartition
 from tests.parallel.launch import finish, fork
 
 NAME = "simulated"
@@ -139,7 +139,9 @@ def fake_tensors():
         patch("torch.Tensor.pin_memory", lambda tensor, *args: tensor),
         patch("lit_rlhf.models.recompute.Tensor", FakeTensor),  # it leaves subclasses alone
         patch("lit_rlhf.models.packing.flash_obstacle", return_value=None),  # its trial needs numbers
-        patch.object(Cuts, "probe", lambda cuts: setattr(cuts, "trailing_shape", (cuts.size.width,))),  # likewise
+        patch.object(
+            StagePartition, "probe", lambda partition: setattr(partition, "trailing_shape", (partition.size.width,))
+        ),  # likewise
         patch("lit_rlhf.parallel.exchange.rows_by_rank", _even_rows),
     ):
         yield

@@ -21,8 +21,8 @@ from lit_rlhf.checks.setup import GIB, Machine, Setup
 from lit_rlhf.cli.configured import ConfiguredRun
 from lit_rlhf.models import sizing
 from lit_rlhf.models.actor import Actor
+from lit_rlhf.models.call_trace import CallTrace, pipeline_context
 from lit_rlhf.models.critic import Critic
-from lit_rlhf.models.itinerary import Itinerary, following
 from lit_rlhf.models.layout import Sequences
 from lit_rlhf.parallel.fsdp import local
 from lit_rlhf.parallel.pipeline import run_stages
@@ -189,8 +189,8 @@ class _Passes:
 
     def run(self, dims):
         if dims.pipeline_size > 1:
-            self.itinerary = Itinerary.of(lambda: self.compute(Sequences((), (), 1)))
-            with self.itinerary.opened():
+            self.trace = CallTrace.of(lambda: self.compute(Sequences((), (), 1)))
+            with self.trace.sharing_tied_heads():
                 run_stages(self, len(self.micro_batches), dims)
             return
         for number in range(len(self.micro_batches)):
@@ -199,11 +199,11 @@ class _Passes:
                 self.backward(number)
 
     def slots(self, number):
-        return self.itinerary.slots(self.micro_batches[number])
+        return self.trace.slots(self.micro_batches[number])
 
     def forward(self, number, relay):
         self.tracker.reset_mod_stats()  # it keeps the peak, but wants to be told of each new forward pass
-        with following(relay):
+        with pipeline_context(relay):
             result = self.compute(self.micro_batches[number])
         self.losses[number] = result if torch.is_grad_enabled() else None
 

@@ -17,7 +17,7 @@ from lit_rlhf.conditions import Above
 from lit_rlhf.engines import TorchEngine
 from lit_rlhf.host import ModelSource
 from lit_rlhf.models.actor import Actor
-from lit_rlhf.models.cuts import Cuts
+from lit_rlhf.models.partition import StagePartition
 from lit_rlhf.models.sizes import ModelSize
 from lit_rlhf.parallel.fsdp import local
 from lit_rlhf.training.export import Export
@@ -290,9 +290,9 @@ def test_the_layers_go_where_there_are_fewest_weights():
 @pytest.mark.parametrize("architecture", sorted({*ARCHITECTURES, *ODD_ARCHITECTURES} - {"gemma4_text"}))
 def test_an_architecture_runs_stage_by_stage(tiny, architecture):
     actor = Actor(ModelSource(tiny(architecture)))
-    cuts = Cuts(actor, actor.lm, 2)
-    cuts.probe()
-    assert cuts.trailing_shape == (32,)
+    partition = StagePartition(actor, actor.lm, 2)
+    partition.probe()
+    assert partition.trailing_shape == (32,)
 
 
 def test_a_model_that_passes_more_between_its_layers_is_refused(tiny):
@@ -302,7 +302,7 @@ def test_a_model_that_passes_more_between_its_layers_is_refused(tiny):
     second.mlp.register_forward_hook(lambda _, __, output: output + seen.pop("skip", 0))
     actor.backbone.register_forward_pre_hook(lambda *_: seen.clear())
     with pytest.raises(UsageError, match="must be 1 for llama, as more than the hidden states passes"):
-        Cuts(actor, actor.lm, 2).probe()
+        StagePartition(actor, actor.lm, 2).probe()
 
 
 @pytest.mark.parametrize(

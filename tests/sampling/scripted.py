@@ -12,9 +12,9 @@ from lit_rlhf.engines.sampler import Sampler
 from lit_rlhf.parallel.stopwatch import Stopwatch
 from lit_rlhf.prompts.encoding import PromptEncoder
 from lit_rlhf.rollout import Prompt
-from lit_rlhf.sampling.collector import Collector, Order
-from lit_rlhf.sampling.interaction import Interaction
-from lit_rlhf.sampling.playing import Start
+from lit_rlhf.sampling.agent_loop import EpisodeStart
+from lit_rlhf.sampling.collector import Collector, RankBatch
+from lit_rlhf.sampling.multi_turn_config import MultiTurnConfig
 from lit_rlhf.tools.toolbox import Toolbox
 
 CPU = torch.device("cpu")
@@ -57,14 +57,14 @@ class Scripted(Engine):
         ]
 
 
-def collector_for(engine, player, longest=9999, most_episodes=None):
+def collector_for(engine, agent_loop, longest=9999, most_episodes=None):
     host = SimpleNamespace(policy_source=None, policy_weights=lambda: None)
-    return closing(Collector(Sampler(engine, host, CPU, longest), player, longest, most_episodes))
+    return closing(Collector(Sampler(engine, host, CPU, longest), agent_loop, longest, most_episodes))
 
 
-def collect(engine, player, prompts, sampling, longest=9999, iterations=1, most_episodes=None):
-    order = Order(0, [Start(prompt, row, sampling) for row, prompt in enumerate(prompts)])
-    with collector_for(engine, player, longest, most_episodes) as collector:
+def collect(engine, agent_loop, prompts, sampling, longest=9999, iterations=1, most_episodes=None):
+    order = RankBatch(0, [EpisodeStart(prompt, row, sampling) for row, prompt in enumerate(prompts)])
+    with collector_for(engine, agent_loop, longest, most_episodes) as collector:
         for _ in range(iterations):
             responses = collector.collect(order, Stopwatch(CPU), 0, None)
             collector.release()
@@ -80,8 +80,8 @@ def converse(turns, rows=({},), tools=None, environment=None, function=None, tok
     encoder = PromptEncoder(tokenizer, chat=True, tools=toolbox.schemas)
     sampling = Sampling(options.pop("limit", 2000), frozenset(tokenizer.convert_tokens_to_ids(list(stops))))
     iterations, asked = options.pop("iterations", 1), options.pop("prompt", "Go.")
-    interaction = Interaction(function, toolbox, **options)
-    interaction.check(encoder, sampling.stop_ids)
+    multi_turn = MultiTurnConfig(function, toolbox, **options)
+    multi_turn.check(encoder, sampling.stop_ids)
     prompts = encoder.encode([Prompt(asked, columns=row, origin=f"row {at}") for at, row in enumerate(rows)])
 
     def say(ids):
@@ -92,5 +92,5 @@ def converse(turns, rows=({},), tools=None, environment=None, function=None, tok
                 return script
         return scripts[-1]
 
-    player = interaction.player(encoder, sampling.stop_ids, 9999)
-    return collect(Scripted(say), player, prompts, sampling, 9999, iterations, interaction.most_episodes)
+    agent_loop = multi_turn.agent_loop(encoder, sampling.stop_ids, 9999)
+    return collect(Scripted(say), agent_loop, prompts, sampling, 9999, iterations, multi_turn.most_episodes)

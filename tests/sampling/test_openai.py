@@ -8,7 +8,7 @@ import pytest
 from transformers.utils import get_json_schema
 
 from lit_rlhf import UsageError
-from lit_rlhf.sampling import inbox
+from lit_rlhf.sampling import episode_loop
 from tests.sampling.scripted import END, converse
 from tests.sampling.test_tools import add, call
 
@@ -110,7 +110,7 @@ def test_an_agent_that_asks_until_it_likes_the_reply_ends_its_episode_and_its_ma
 
 
 def test_a_blocking_client_on_the_event_loop_is_named(monkeypatch):
-    monkeypatch.setattr(inbox, "STALL_SECONDS", 0.1)
+    monkeypatch.setattr(episode_loop, "STALL_SECONDS", 0.1)
 
     async def function(episode):
         with client_of(await episode.address()) as client:

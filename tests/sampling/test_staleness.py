@@ -11,15 +11,15 @@ from lit_rlhf import RolloutDataModule, UsageError
 from lit_rlhf.callbacks import Rollback
 from lit_rlhf.conditions import Above
 from lit_rlhf.engines import Completion, Sampling, TorchEngine, VLLMEngine
-from lit_rlhf.engines.feeds import Feed, StreamingEngine
+from lit_rlhf.engines.dispatch import Dispatcher, StreamingEngine
 from lit_rlhf.errors import EngineError
 from lit_rlhf.parallel.stopwatch import Stopwatch
 from lit_rlhf.prompts.batches import TrainingBatches
 from lit_rlhf.prompts.difficulty import Difficulty
 from lit_rlhf.prompts.encoding import PromptEncoder
 from lit_rlhf.rollout import Prompt
-from lit_rlhf.sampling.collector import Ahead, Order
-from lit_rlhf.sampling.playing import Player, Start
+from lit_rlhf.sampling.agent_loop import AgentLoop, EpisodeStart
+from lit_rlhf.sampling.collector import Lookahead, RankBatch
 from tests.sampling.scripted import CPU, Scripted, byte_tokenizer, collector_for
 from tests.sampling.test_turns import TOOLS
 from tests.tiny import CrashAt, CrashError, variety
@@ -37,7 +37,7 @@ class Watcher(Callback):
     def on_train_batch_start(self, trainer, module, batch, batch_idx):
         self.rollouts.append(batch)
         self.weights[trainer.global_step] = {k: v.clone() for k, v in module.actor.lm.state_dict().items()}
-        for job in trainer.datamodule._responder.collector._ahead.values():
+        for job in trainer.datamodule._worker.collector._ahead.values():
             job.responses.result(60)
 
     @property
@@ -105,7 +105,7 @@ def test_an_engine_on_the_trainers_gpus_cannot_run_ahead():
         RolloutDataModule([{"prompt": "a"}], engine=VLLMEngine(), max_staleness=1)
 
 
-class Interrupted(Scripted, StreamingEngine, Feed):
+class Interrupted(Scripted, StreamingEngine, Dispatcher):
     """The request after the prompt "2" gets "ab" and is left open; any other gets "cde" at once."""
 
     runs_ahead = True
@@ -113,17 +113,17 @@ class Interrupted(Scripted, StreamingEngine, Feed):
     def __init__(self, tokenizer):
         self.encode, self.open, self.is_holding = tokenizer.encode, [], threading.Event()
 
-    def feed(self):
+    def dispatcher(self):
         return self
 
-    def advance(self, tickets):
-        for ticket in tickets:
-            if list(ticket.request.prompt) == self.encode("2"):
-                self.open.append(ticket)
+    def advance(self, incoming):
+        for pending in incoming:
+            if list(pending.request.prompt) == self.encode("2"):
+                self.open.append(pending)
                 self.is_holding.set()
             else:
-                ids = tuple(self.encode("cde"))[: ticket.sampling.max_new_tokens]
-                ticket.completion.set_result(Completion(ids, (-2.0,) * len(ids), "length"))
+                ids = tuple(self.encode("cde"))[: pending.sampling.max_new_tokens]
+                pending.completion.set_result(Completion(ids, (-2.0,) * len(ids), "length"))
 
     def abort(self):
         while self.open:
@@ -134,11 +134,13 @@ class Interrupted(Scripted, StreamingEngine, Feed):
 def test_a_response_that_new_weights_cut_short_goes_on_under_them(stops, text, truncated):
     tokenizer = byte_tokenizer()
     engine, sampling = Interrupted(tokenizer), Sampling(4, stop_strings=stops)
-    now, later = (Order(at, [Start(Prompt("", ids=tuple(tokenizer.encode(str(at)))), 0, sampling)]) for at in (1, 2))
-    with collector_for(engine, Player(PromptEncoder(tokenizer))) as collector:
-        collector.collect(now, Stopwatch(CPU), 0, Ahead([later], 1))
+    now, later = (
+        RankBatch(at, [EpisodeStart(Prompt("", ids=tuple(tokenizer.encode(str(at)))), 0, sampling)]) for at in (1, 2)
+    )
+    with collector_for(engine, AgentLoop(PromptEncoder(tokenizer))) as collector:
+        collector.collect(now, Stopwatch(CPU), 0, Lookahead([later], 1))
         assert engine.is_holding.wait(60)
-        (response,) = collector.collect(later, Stopwatch(CPU), 1, Ahead([], 1))
+        (response,) = collector.collect(later, Stopwatch(CPU), 1, Lookahead([], 1))
 
     assert (response.sample.response, response.sample.truncated) == (text, truncated)
     assert response.versions == ((0, 2), (1, len(text) - 2)) and response.logprobs == (-1, -1, -2, -2)[: len(text)]

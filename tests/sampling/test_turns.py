@@ -8,10 +8,10 @@ from transformers import AutoModelForCausalLM
 
 from lit_rlhf import RolloutDataModule, UsageError
 from lit_rlhf.algorithms.advantages import gae
-from lit_rlhf.engines import Sampling, TorchEngine, feeds
+from lit_rlhf.engines import Sampling, TorchEngine, dispatch
 from lit_rlhf.prompts.encoding import PromptEncoder
 from lit_rlhf.rollout import Prompt
-from lit_rlhf.sampling.interaction import Interaction
+from lit_rlhf.sampling.multi_turn_config import MultiTurnConfig
 from lit_rlhf.tools.toolbox import Toolbox
 from lit_rlhf.training.advantages import AdvantageEstimation
 from tests.sampling.scripted import Scripted, collect
@@ -51,13 +51,13 @@ TOOLS = {"rollout_function": with_tool, "rewards": [variety_and_length], "sample
 def play(function, episodes=1, script=(A, B, EOS), limit=12, longest=99, tokenizer=None, iterations=1):
     """Against an engine that always says `script`. Gives the samples, and the engine's batches."""
     engine, encoder = Scripted(lambda _: script), PromptEncoder(tokenizer or build_tokenizer(), vocabulary=len(WORDS))
-    player = Interaction(function, Toolbox(None, None, None)).player(encoder, {EOS}, longest)
+    agent_loop = MultiTurnConfig(function, Toolbox(None, None, None)).agent_loop(encoder, {EOS}, longest)
     prompts = [Prompt("c", columns={"row": row}, origin=f"row {row}", ids=(5,)) for row in range(episodes)]
-    return collect(engine, player, prompts, Sampling(limit, frozenset({EOS})), longest, iterations), engine.batches
+    return collect(engine, agent_loop, prompts, Sampling(limit, frozenset({EOS})), longest, iterations), engine.batches
 
 
 def test_each_turn_of_all_episodes_is_one_batch_of_the_very_ids_so_far(monkeypatch):
-    monkeypatch.setattr(feeds, "LEAST_PATIENCE", 60)
+    monkeypatch.setattr(dispatch, "LEAST_PATIENCE", 60)
 
     async def function(episode):
         for _ in range(episode.columns["row"] + 1):
@@ -147,7 +147,7 @@ def test_a_functions_mistake_is_named_once(function, cause, caplog):
 
 
 def test_episodes_may_queue_for_a_lock_that_lasts_the_run_and_is_held_across_turns(monkeypatch):
-    monkeypatch.setattr(feeds, "LEAST_PATIENCE", 0.01)
+    monkeypatch.setattr(dispatch, "LEAST_PATIENCE", 0.01)
     sandboxes = asyncio.Semaphore(2)
 
     async def function(episode):

@@ -11,9 +11,9 @@ from lit_rlhf.callbacks.hooks.outage import OutageWatch
 from lit_rlhf.callbacks.hooks.record import ScoreRecord
 from lit_rlhf.causes.explanation import Explanation
 from lit_rlhf.causes.from_metrics import guess_cause
-from lit_rlhf.causes.gaming import check_gaming
-from lit_rlhf.causes.inquiry import Healthy, Trial, find_cause
 from lit_rlhf.causes.lab import Lab
+from lit_rlhf.causes.reward_hacking import check_reward_hacking
+from lit_rlhf.causes.root_cause import Healthy, Trial, find_cause
 from lit_rlhf.conditions import Condition, Reading
 from lit_rlhf.conditions.metric_names import STEP_KL, VALIDATION
 from lit_rlhf.errors import UsageError, first_line, warn
@@ -62,7 +62,7 @@ class Investigator:
         is_large = reading.values.get(STEP_KL, 0.0) > LARGE_LAST_STEP
         with _harmless():
             if VALIDATION in reading.values:
-                return check_gaming(self.lab)
+                return check_reward_hacking(self.lab)
             if self.is_last_step and (is_large or self.record.is_below(snapshots.healthy.score)):
                 return Trial(self.lab, _healthy(snapshots)).worse_policy()
         return None

@@ -9,7 +9,7 @@ from lit_rlhf.engines.base import Completion, Request, Sampling
 from lit_rlhf.truncation import list_kept
 
 
-class Draws:
+class TokenSampler:
     """The tokens drawn so far for a batch of requests, each from a random stream of its own."""
 
     def __init__(

@@ -8,11 +8,13 @@ from lit_rlhf.sampling.episode import Episode, Turn
 from lit_rlhf.tools.parsing import CallParser, Parsed
 
 
-class Speaker:
+class ChatTurns:
     def __init__(self, parser: CallParser) -> None:
         self.parser = parser
 
-    async def speak(self, episode: Episode, stop: Sequence[str] = (), limit: int | None = None) -> tuple[Turn, Parsed]:
+    async def generate(
+        self, episode: Episode, stop: Sequence[str] = (), limit: int | None = None
+    ) -> tuple[Turn, Parsed]:
         before = episode.tokenizer.decode(list((episode.prompt.ids + episode.ids)[-PROMPT_TAIL:]))
         turn = await episode.generate(stop, limit)
         opens_reasoning = before.rstrip().endswith(tuple(each.opening for each in self.parser.encoder.reasoning.marks))
@@ -21,6 +23,6 @@ class Speaker:
         episode.messages = [*(episode.messages or []), said.as_message()]
         return turn, said
 
-    def answer(self, episode: Episode, messages: Messages, notes: Messages) -> None:
+    def add_replies(self, episode: Episode, messages: Messages, notes: Messages) -> None:
         episode.add_messages(messages, notes)
         episode.messages = [*(episode.messages or []), *messages]

@@ -16,7 +16,7 @@ from lit_rlhf.host import NamedWeights
 from lit_rlhf.models.weights import layer_of
 
 
-class Remainder:
+class UnloadedTensors:
     """Tensors are matched by layer, since transformers fuses and splits those within one."""
 
     def __init__(self, source: str | None) -> None:

@@ -16,10 +16,10 @@ from lit_rlhf.errors import UsageError, first_line
 from lit_rlhf.parallel import ranks
 from lit_rlhf.plugins import load_function
 from lit_rlhf.prompts.tool_column import names_of
+from lit_rlhf.sampling.agent_loop import AgentLoop, Ask, EpisodeStart, Response
+from lit_rlhf.sampling.chat_turns import ChatTurns
 from lit_rlhf.sampling.endpoint import Endpoint
-from lit_rlhf.sampling.episode import Episode, OutOfTokens, Rules
-from lit_rlhf.sampling.playing import Ask, Player, Response, Start
-from lit_rlhf.sampling.speaking import Speaker
+from lit_rlhf.sampling.episode import Episode, EpisodeConfig, OutOfTokens
 from lit_rlhf.tools.environments import Instance
 from lit_rlhf.tools.functions import Outcome, run_calls
 from lit_rlhf.tools.toolbox import Toolbox
@@ -37,17 +37,17 @@ def load_rollout_function(given: str | Callable[..., Any]) -> Callable[..., Any]
     raise UsageError("data.rollout_function must be an `async def` that takes one argument, the episode.")
 
 
-class Agent(Player):
+class MultiTurnAgentLoop(AgentLoop):
     has_turns = True
     culprit: str
 
-    def __init__(self, rules: Rules) -> None:
+    def __init__(self, rules: EpisodeConfig) -> None:
         super().__init__(rules.encoder)
         self.rules = rules
 
-    async def __call__(self, start: Start, ask: Ask, held: ExitStack) -> Response:
+    async def __call__(self, start: EpisodeStart, ask: Ask, held: ExitStack) -> Response:
         try:
-            return await self.play(Episode(start, self.rules, ask), held)
+            return await self.run(Episode(start, self.rules, ask), held)
         except BaseException as error:
             if isinstance(error, GeneratorExit) or ((task := asyncio.current_task()) and task.cancelling()):
                 raise
@@ -55,17 +55,17 @@ class Agent(Player):
             raise UsageError(f"{self.culprit} failed on {start.prompt.origin}: {_explain(error)}") from error
 
     @abstractmethod
-    async def play(self, episode: Episode, held: ExitStack) -> Response: ...
+    async def run(self, episode: Episode, held: ExitStack) -> Response: ...
 
 
-class FunctionAgent(Agent):
+class FunctionAgentLoop(MultiTurnAgentLoop):
     culprit = "The rollout function"
 
-    def __init__(self, rules: Rules, function: Callable[..., Any], speaker: Callable[[], Speaker]) -> None:
-        self.function, self.endpoint = function, Endpoint(speaker)
+    def __init__(self, rules: EpisodeConfig, function: Callable[..., Any], chat_turns: Callable[[], ChatTurns]) -> None:
+        self.function, self.endpoint = function, Endpoint(chat_turns)
         super().__init__(replace(rules, serve=self.endpoint.open))
 
-    async def play(self, episode: Episode, held: ExitStack) -> Response:
+    async def run(self, episode: Episode, held: ExitStack) -> Response:
         with suppress(OutOfTokens):
             async with self.endpoint.serving(episode):
                 if await self.function(episode) is not None:
@@ -75,16 +75,16 @@ class FunctionAgent(Agent):
         return episode.finished()
 
 
-class ToolAgent(Agent):
+class ToolAgentLoop(MultiTurnAgentLoop):
     """The policy writes, its calls are answered, and so on until a turn calls nothing."""
 
     culprit = "The environment"
 
-    def __init__(self, rules: Rules, toolbox: Toolbox, speaker: Speaker) -> None:
+    def __init__(self, rules: EpisodeConfig, toolbox: Toolbox, chat_turns: ChatTurns) -> None:
         super().__init__(rules)
-        self.toolbox, self.speaker, self.errands = toolbox, speaker, toolbox.errands
+        self.toolbox, self.chat_turns, self.main_thread = toolbox, chat_turns, toolbox.main_thread
 
-    async def play(self, episode: Episode, held: ExitStack) -> Response:
+    async def run(self, episode: Episode, held: ExitStack) -> Response:
         if not self.toolbox.environments:
             await self._converse(episode, [], self.toolbox.worker())
             return episode.finished()
@@ -118,7 +118,7 @@ class ToolAgent(Agent):
         tools = {tool.__name__: tool for tool in self.toolbox.functions + methods if tool.__name__ in shown}
         with suppress(OutOfTokens):
             while True:
-                turn, said = await self.speaker.speak(episode)
+                turn, said = await self.chat_turns.generate(episode)
                 if turn.truncated or not episode.has_turns_left or not (said.calls or said.problem):
                     return
                 if said.problem:
@@ -127,7 +127,7 @@ class ToolAgent(Agent):
                     outcomes = await run_calls(said.calls, tools, worker, self.toolbox.timeout)
                 self.toolbox.review(outcomes)
                 results = [{"role": "tool", "name": each.name or "tool", "content": each.text} for each in outcomes]
-                self.speaker.answer(episode, results, [each.note for each in outcomes])
+                self.chat_turns.add_replies(episode, results, [each.note for each in outcomes])
 
 
 def _explain(error: BaseException) -> str:

@@ -43,9 +43,9 @@ from dataclasses import dataclass, replace
 from lit_rlhf.causes.archive import Batch, prompts, responses
 from lit_rlhf.causes.estimates import Estimate, average, spread
 from lit_rlhf.causes.explanation import Explanation
-from lit_rlhf.causes.gaming import check_gaming
 from lit_rlhf.causes.lab import Attempts, Lab
 from lit_rlhf.causes.reward_check import check_reward, check_validation_reward
+from lit_rlhf.causes.reward_hacking import check_reward_hacking
 from lit_rlhf.conditions import Condition
 from lit_rlhf.conditions.base import is_affected
 from lit_rlhf.conditions.metric_names import ENGINE_KL, ENTROPY, KL, LENGTH
@@ -77,7 +77,7 @@ def find_cause(lab: Lab, alarms: Sequence[Condition], healthy: Healthy) -> Expla
     in_validation = [alarm for alarm in alarms if is_affected(alarm.metric, "validation")]
     if in_validation and not change and (found := check_validation_reward(lab)):
         return found
-    if not change and (found := check_gaming(lab)):
+    if not change and (found := check_reward_hacking(lab)):
         return found
 
     trial = Trial(lab, healthy)

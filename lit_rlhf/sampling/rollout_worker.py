@@ -13,13 +13,13 @@ from lit_rlhf.parallel.stopwatch import Stopwatch
 from lit_rlhf.prompts.batches import PromptBatch, derive_seed
 from lit_rlhf.rewards.mix import RewardMix
 from lit_rlhf.rollout import Origin, Outline, Prompt, Rollout, Sample, Scores
-from lit_rlhf.sampling.collector import Ahead, Collector, Order
-from lit_rlhf.sampling.playing import Response, Start
+from lit_rlhf.sampling.agent_loop import EpisodeStart, Response
+from lit_rlhf.sampling.collector import Collector, Lookahead, RankBatch
 from lit_rlhf.truncation import NO_TOKEN, unlisted
 
 
 @dataclass(frozen=True)
-class Recipe:
+class RolloutConfig:
     """How training, or validation, gets its responses and scores."""
 
     sampling: Sampling
@@ -39,27 +39,33 @@ class Group:
     origin: Origin
 
 
-class Responder:
+class RolloutWorker:
     def __init__(self, collector: Collector, encode_images: Callable[[Sequence[Prompt]], list[Prompt]] = list) -> None:
         self.collector, self.encode_images = collector, encode_images
         self.step = 0  # the updates so far
         self.max_staleness = 0
 
-    def __call__(
-        self, batch: PromptBatch, recipe: Recipe, watch: Stopwatch, following: Sequence[PromptBatch] = ()
+    def generate(
+        self, batch: PromptBatch, config: RolloutConfig, watch: Stopwatch, following: Sequence[PromptBatch] = ()
     ) -> list[Group]:
         """A group for each prompt. The engine goes on with `following` while these are scored and learnt from."""
         batch, *following = map(self._with_images, (batch, *following))
-        size, collector = recipe.samples_per_prompt, self.collector
+        size, collector = config.samples_per_prompt, self.collector
         prompts = [prompt for prompt in batch.prompts for _ in range(size)]
-        ahead = Ahead([_order(each, recipe) for each in following], self.max_staleness) if batch.for_training else None
-        collected = collector.collect(_order(batch, recipe), watch, self.step if batch.follows_update else None, ahead)
+        ahead = (
+            Lookahead([_rank_batch(each, config) for each in following], self.max_staleness)
+            if batch.for_training
+            else None
+        )
+        collected = collector.collect(
+            _rank_batch(batch, config), watch, self.step if batch.follows_update else None, ahead
+        )
         rows = ranks.own_share(range(len(prompts)))
         responses, greedy = collected[: len(rows)], collected[len(rows) :]
         with watch("scoring"):
             outlines = _outlines(prompts, responses)
-            scores = recipe.mix.score_shares(_to_score(responses), prompts)
-            baseline = recipe.mix.score_shares(_to_score(greedy), batch.prompts) if recipe.greedy_baseline else []
+            scores = config.mix.score_shares(_to_score(responses), prompts)
+            baseline = config.mix.score_shares(_to_score(greedy), batch.prompts) if config.greedy_baseline else []
         collector.release()
 
         held = {row: response._replace(environment=None) for row, response in zip(rows, responses, strict=True)}
@@ -74,9 +80,9 @@ class Responder:
             for group, at in enumerate(range(0, len(prompts), size))
         ]
 
-    def collate(self, groups: Sequence[Group], recipe: Recipe, **extras: Any) -> Rollout:
+    def collate(self, groups: Sequence[Group], config: RolloutConfig, **extras: Any) -> Rollout:
         bound = self.max_staleness if self.collector.sampler.engine.runs_ahead else None
-        return collate(groups, recipe, version=self.collector.version, max_staleness=bound, **extras)
+        return collate(groups, config, version=self.collector.version, max_staleness=bound, **extras)
 
     def _with_images(self, batch: PromptBatch) -> PromptBatch:
         """Each rank processes the images of its share, and all get the ids."""
@@ -89,8 +95,8 @@ class Responder:
         return replace(self.collector.sampler.origin, is_stale=lag > 0, staleness=lag)
 
 
-def collate(groups: Sequence[Group], recipe: Recipe, **extras: Any) -> Rollout:
-    size, sampling = recipe.samples_per_prompt, recipe.sampling
+def collate(groups: Sequence[Group], config: RolloutConfig, **extras: Any) -> Rollout:
+    size, sampling = config.samples_per_prompt, config.sampling
     responses = [response for group in groups for response in group.responses]
     greedy = [group.greedy_score for group in groups for _ in range(size)]
     return Rollout.collate(
@@ -101,8 +107,8 @@ def collate(groups: Sequence[Group], recipe: Recipe, **extras: Any) -> Rollout:
         [outline for group in groups for outline in group.outlines],
         kept=_kept(responses, sampling.list_width) if sampling.list_width else None,
         own_experts=tuple(response.experts for response in responses),
-        greedy_scores=torch.tensor(greedy, dtype=torch.float64) if recipe.greedy_baseline else None,
-        part_weights=recipe.mix.weights,
+        greedy_scores=torch.tensor(greedy, dtype=torch.float64) if config.greedy_baseline else None,
+        part_weights=config.mix.weights,
         max_new_tokens=sampling.max_new_tokens,
         temperature=sampling.temperature or 1.0,
         truncation=sampling.truncation,
@@ -133,19 +139,21 @@ def _to_score(responses: Sequence[Response]) -> list[Sample]:
 
 def _outlines(prompts: Sequence[Prompt], share: Sequence[Response]) -> list[tuple[Prompt, Outline]]:
     """Of all ranks' responses. A prompt travels only where an episode may have changed it."""
-    played = [None if response.sample.from_policy is None else response.sample.prompt for response in share]
+    changed_prompts = [None if response.sample.from_policy is None else response.sample.prompt for response in share]
     outlines = [Outline.of(response.sample, ranks.rank(), response.versions) for response in share]
-    own = list(zip(played, outlines, strict=True))
+    own = list(zip(changed_prompts, outlines, strict=True))
     pairs = zip(prompts, ranks.join(own.copy), strict=True)
     return [(changed or prompt, outline) for prompt, (changed, outline) in pairs]
 
 
-def _own_starts(batch: PromptBatch, size: int, sampling: Sampling) -> list[Start]:
+def _own_starts(batch: PromptBatch, size: int, sampling: Sampling) -> list[EpisodeStart]:
     rows = ranks.own_share(range(len(batch.prompts) * size))
-    return [Start(batch.prompts[row // size], derive_seed(batch.seed, row), sampling, row // size) for row in rows]
+    return [
+        EpisodeStart(batch.prompts[row // size], derive_seed(batch.seed, row), sampling, row // size) for row in rows
+    ]
 
 
-def _order(batch: PromptBatch, recipe: Recipe) -> Order:
+def _rank_batch(batch: PromptBatch, config: RolloutConfig) -> RankBatch:
     """This rank's responses, and then its greedy ones."""
-    greedy = _own_starts(batch, 1, replace(recipe.sampling, temperature=0.0)) if recipe.greedy_baseline else []
-    return Order(batch.seed, _own_starts(batch, recipe.samples_per_prompt, recipe.sampling) + greedy)
+    greedy = _own_starts(batch, 1, replace(config.sampling, temperature=0.0)) if config.greedy_baseline else []
+    return RankBatch(batch.seed, _own_starts(batch, config.samples_per_prompt, config.sampling) + greedy)

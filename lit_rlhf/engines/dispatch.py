@@ -13,7 +13,7 @@ LEAST_PATIENCE = 0.1  # seconds
 
 
 @dataclass
-class Ticket:
+class PendingRequest:
     """A request, and where its completion goes."""
 
     request: Request
@@ -23,14 +23,14 @@ class Ticket:
     completion: Future[Completion] = field(default_factory=Future)
 
 
-class Feed(ABC):
-    """One thread at a time drives it."""
+class Dispatcher(ABC):
+    """Submits requests to an engine, and sets their completions. One thread at a time drives it."""
 
     patience = 0.0  # seconds for which a request should wait for others, so that they share a batch
     has_work = False  # whether `advance` has more to compute, even with no new request
 
     @abstractmethod
-    def advance(self, tickets: Sequence[Ticket]) -> None:
+    def advance(self, incoming: Sequence[PendingRequest]) -> None:
         """Take these, and work on all for a while."""
 
     def abort(self) -> None:  # noqa: B027
@@ -44,39 +44,39 @@ class StreamingEngine(Engine):
     """An engine that takes new requests while it works on others."""
 
     @abstractmethod
-    def feed(self) -> Feed:
+    def dispatcher(self) -> Dispatcher:
         """Called once, after `start`."""
 
 
-class BatchFeed(Feed):
+class BatchDispatcher(Dispatcher):
     """For any engine, through `generate`. `longest` is the most tokens that it takes in a sequence."""
 
     def __init__(self, engine: Engine, longest: int) -> None:
         self.engine, self.longest, self.patience = engine, longest, LEAST_PATIENCE
 
-    def advance(self, tickets: Sequence[Ticket]) -> None:
-        for sampling, batch in self._batches(tickets):
+    def advance(self, incoming: Sequence[PendingRequest]) -> None:
+        for sampling, batch in self._batches(incoming):
             start = time.perf_counter()
-            completions = self.engine.generate([ticket.request for ticket in batch], sampling)
+            completions = self.engine.generate([pending.request for pending in batch], sampling)
             # A request that misses a batch must wait it out, so the slower the batch, the longer is worth waiting.
             self.patience = max(LEAST_PATIENCE, (time.perf_counter() - start) / 2)
-            for ticket, completion in zip(batch, completions, strict=True):
-                limit = ticket.sampling.max_new_tokens
+            for pending, completion in zip(batch, completions, strict=True):
+                limit = pending.sampling.max_new_tokens
                 is_over = len(completion.ids) > limit
-                ticket.completion.set_result(completion.cut(limit, "length") if is_over else completion)
+                pending.completion.set_result(completion.cut(limit, "length") if is_over else completion)
 
-    def _batches(self, tickets: Sequence[Ticket]) -> list[tuple[Sampling, list[Ticket]]]:
+    def _batches(self, incoming: Sequence[PendingRequest]) -> list[tuple[Sampling, list[PendingRequest]]]:
         """A batch has one limit of tokens, which is the highest of its requests'."""
-        batches: list[tuple[Sampling, list[Ticket]]] = []
-        for ticket in sorted(tickets, key=lambda ticket: -ticket.sampling.max_new_tokens):
+        batches: list[tuple[Sampling, list[PendingRequest]]] = []
+        for pending in sorted(incoming, key=lambda pending: -pending.sampling.max_new_tokens):
             for sampling, batch in batches:
-                if ticket.sampling is sampling or self._suits(sampling, ticket):
-                    batch.append(ticket)
+                if pending.sampling is sampling or self._suits(sampling, pending):
+                    batch.append(pending)
                     break
             else:
-                batches.append((ticket.sampling, [ticket]))
+                batches.append((pending.sampling, [pending]))
         return batches
 
-    def _suits(self, sampling: Sampling, ticket: Ticket) -> bool:
-        fits = len(ticket.request.prompt) + sampling.max_new_tokens <= self.longest
-        return fits and replace(ticket.sampling, max_new_tokens=sampling.max_new_tokens) == sampling
+    def _suits(self, sampling: Sampling, pending: PendingRequest) -> bool:
+        fits = len(pending.request.prompt) + sampling.max_new_tokens <= self.longest
+        return fits and replace(pending.sampling, max_new_tokens=sampling.max_new_tokens) == sampling

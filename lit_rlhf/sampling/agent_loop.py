@@ -1,4 +1,4 @@
-"""What the collector asks of whatever plays an episode. The simplest is a single turn."""
+"""An agent loop runs one episode for the collector. The simplest is a single turn."""
 
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack
@@ -10,10 +10,10 @@ from lit_rlhf.engines import Completion, Request, Sampling
 from lit_rlhf.prompts.encoding import PromptEncoder, decode_response
 from lit_rlhf.rollout import Prompt, Sample, Versions
 from lit_rlhf.sampling.settings import without_stop_token
-from lit_rlhf.tools.main_thread import Errands
+from lit_rlhf.tools.main_thread import MainThreadQueue
 
 
-class Start(NamedTuple):
+class EpisodeStart(NamedTuple):
     prompt: Prompt
     seed: int
     sampling: Sampling
@@ -39,13 +39,13 @@ class Response(NamedTuple):
 Ask = Callable[[Request, Sampling], Awaitable[Answer]]
 
 
-class Player:
+class AgentLoop:
     has_turns = False
 
     def __init__(self, encoder: PromptEncoder) -> None:
-        self.encoder, self.errands = encoder, Errands()
+        self.encoder, self.main_thread = encoder, MainThreadQueue()
 
-    async def __call__(self, start: Start, ask: Ask, held: ExitStack) -> Response:
+    async def __call__(self, start: EpisodeStart, ask: Ask, held: ExitStack) -> Response:
         """`held` closes once the batch has been scored, or discarded."""
         done, versions = await ask(Request(start.prompt.ids, start.seed), start.sampling)
         said = without_stop_token(done.ids, start.sampling)

@@ -26,7 +26,7 @@ class Call(NamedTuple):
     learns: bool
 
 
-class Itinerary:
+class CallTrace:
     """The networks that a function calls for each micro-batch, in order."""
 
     def __init__(self) -> None:
@@ -35,18 +35,18 @@ class Itinerary:
     @classmethod
     def of(cls, function: Callable[[], object]) -> Self:
         """From a call of it in which no layer runs."""
-        with following(itinerary := cls()):
+        with pipeline_context(trace := cls()):
             function()
-        return itinerary
+        return trace
 
     def slots(self, sequences: Sequences) -> list[Slot]:
         return [
-            Slot((*lay_out(sequences).inputs["input_ids"].shape, *stage.cuts.trailing_shape), learns)
+            Slot((*lay_out(sequences).inputs["input_ids"].shape, *stage.partition.trailing_shape), learns)
             for stage, lay_out, learns in self.calls
         ]
 
     @contextmanager
-    def opened(self) -> Iterator[None]:
+    def sharing_tied_heads(self) -> Iterator[None]:
         """Around all micro-batches."""
         with ExitStack() as stack:
             for stage in dict.fromkeys(call.stage for call in self.calls):
@@ -55,30 +55,30 @@ class Itinerary:
             yield
 
 
-_followed: ContextVar[Itinerary | Relay] = ContextVar("followed")
+_context: ContextVar[CallTrace | Relay] = ContextVar("pipeline_context")
 
 
 @contextmanager
-def following(way: Itinerary | Relay) -> Iterator[None]:
-    """Inside, networks note their calls in an itinerary, or trade their states with a relay."""
-    token = _followed.set(way)
+def pipeline_context(context: CallTrace | Relay) -> Iterator[None]:
+    """Inside, networks note their calls in a trace, or trade their states with a relay."""
+    token = _context.set(context)
     try:
         yield
     finally:
-        _followed.reset(token)
+        _context.reset(token)
 
 
-def followed() -> Itinerary | Relay:
-    if (way := _followed.get(None)) is None:
+def current_pipeline_context() -> CallTrace | Relay:
+    if (context := _context.get(None)) is None:
         raise UsageError("Under pipeline parallel no rank has a whole network, so call it through the module's runner.")
-    return way
+    return context
 
 
 @torch.no_grad()
 def through_stages(read: Callable[[Sequences], Tensor], sequences: Sequences, dims: ParallelDims) -> Tensor:
     """What `read` gives for one micro-batch, on every rank."""
-    work = _OnePass(read, sequences, Itinerary.of(lambda: read(sequences)))
-    with work.itinerary.opened():
+    work = _OnePass(read, sequences, CallTrace.of(lambda: read(sequences)))
+    with work.trace.sharing_tied_heads():
         run_stages(work, 1, dims)
     return dims.from_stage(dims.pipeline_size - 1, work.result)
 
@@ -87,13 +87,13 @@ def through_stages(read: Callable[[Sequences], Tensor], sequences: Sequences, di
 class _OnePass:
     read: Callable[[Sequences], Tensor]
     sequences: Sequences
-    itinerary: Itinerary
+    trace: CallTrace
 
     def slots(self, step: int) -> list[Slot]:
-        return self.itinerary.slots(self.sequences)
+        return self.trace.slots(self.sequences)
 
     def forward(self, step: int, relay: Relay) -> None:
-        with following(relay):
+        with pipeline_context(relay):
             self.result = self.read(self.sequences)
 
     def backward(self, step: int) -> None:

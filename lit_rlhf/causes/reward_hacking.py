@@ -1,4 +1,4 @@
-"""Is the training reward being gamed? The responses are shown to validation's reward, for a second opinion."""
+"""Is the training reward being hacked? The responses are shown to validation's reward, for a second opinion."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -32,7 +32,7 @@ class _Opinions:
         return [second for first, second in zip(self.training, self.validation, strict=True) if first >= bar]
 
 
-def check_gaming(lab: Lab) -> Explanation | None:
+def check_reward_hacking(lab: Lab) -> Explanation | None:
     opening, recent = lab.archive.opening, lab.archive.recent
     if not opening or not recent or not lab.has_second_opinion():
         return None

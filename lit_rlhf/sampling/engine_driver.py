@@ -7,20 +7,29 @@ from threading import Event, Thread
 import torch
 
 from lit_rlhf.engines import Request, Sampling
-from lit_rlhf.engines.feeds import Feed, Ticket
+from lit_rlhf.engines.dispatch import Dispatcher, PendingRequest
 from lit_rlhf.parallel import ranks
-from lit_rlhf.sampling.inbox import EpisodeLoop, Inbox
+from lit_rlhf.sampling.episode_loop import EpisodeLoop
+from lit_rlhf.sampling.request_queue import RequestQueue
 
-IDLE_SECONDS = 0.02  # after which a feed gets its turn, with or without new requests
+IDLE_SECONDS = 0.02  # after which the dispatcher gets its turn, with or without new requests
 _CLOSING_SECONDS = 60.0
 
 
-class Pump:
+class EngineDriver:
     """`replica` is the number of neighbouring ranks that hold one engine, and must give it the same requests."""
 
-    def __init__(self, feed: Feed, inbox: Inbox, episodes: EpisodeLoop, replica: int, device: torch.device) -> None:
-        self.feed, self.inbox, self.episodes, self.replica, self.device = feed, inbox, episodes, replica, device
-        self.version = 0  # of the engine's weights; it changes only while the pump stands
+    def __init__(
+        self, dispatcher: Dispatcher, queue: RequestQueue, episodes: EpisodeLoop, replica: int, device: torch.device
+    ) -> None:
+        self.dispatcher, self.queue, self.episodes, self.replica, self.device = (
+            dispatcher,
+            queue,
+            episodes,
+            replica,
+            device,
+        )
+        self.version = 0  # of the engine's weights; it changes only while the driver is stopped
         self.failure: Future[None] = Future()  # of the thread
         self._stopping = Event()
         self._thread: Thread | None = None
@@ -29,7 +38,7 @@ class Pump:
         if self.replica > 1:
             self._run_pooled(is_over)
         while not is_over():
-            self.feed.advance(self._take(is_over))
+            self.dispatcher.advance(self._take(is_over))
 
     def start(self) -> None:
         """Go on in a thread, which makes no collective."""
@@ -40,19 +49,19 @@ class Pump:
         self._thread.start()
 
     def stop(self) -> None:
-        """Leave the engine idle. Requests that were cut short come again once the pump runs."""
+        """Leave the engine idle. Requests that were cut short come again once the driver runs."""
         self._join(None)
         if self.failure.done():
             self.failure.result()
-        self.feed.abort()
+        self.dispatcher.abort()
 
     def close(self) -> None:
         self._join(_CLOSING_SECONDS)
-        self.feed.close()
+        self.dispatcher.close()
 
     def _join(self, seconds: float | None) -> None:
         self._stopping.set()
-        self.inbox.wake()
+        self.queue.wake()
         if self._thread is not None:
             self._thread.join(seconds)
 
@@ -64,34 +73,34 @@ class Pump:
                 self.run_until(self._stopping.is_set)
         except BaseException as error:
             self.failure.set_exception(error)
-            self.inbox.wake()
+            self.queue.wake()
 
     def _run_pooled(self, is_over: Callable[[], bool]) -> None:
         """All ranks go round together, however many turns their own episodes take."""
         first = ranks.rank() - ranks.rank() % self.replica
-        tickets: list[Ticket] = []
-        own: list[Ticket] = []
+        incoming: list[PendingRequest] = []
+        own: list[PendingRequest] = []
 
         def advance_and_offer() -> tuple[bool, list[tuple[Request, Sampling]]]:
-            self.feed.advance(tickets)
+            self.dispatcher.advance(incoming)
             own[:] = self._take(is_over)
-            return is_over(), [(ticket.request, ticket.sampling) for ticket in own]
+            return is_over(), [(pending.request, pending.sampling) for pending in own]
 
         while True:
             offers = ranks.gather(advance_and_offer)
             if all(is_done for is_done, _ in offers):
                 return
-            tickets = []
+            incoming = []
             for rank in range(first, first + self.replica):
-                tickets += own if rank == ranks.rank() else [Ticket(*asked) for asked in offers[rank][1]]
+                incoming += own if rank == ranks.rank() else [PendingRequest(*asked) for asked in offers[rank][1]]
 
-    def _take(self, is_over: Callable[[], bool]) -> list[Ticket]:
-        if not (self.feed.has_work or self.inbox.wait_for_any(IDLE_SECONDS, is_over)):
+    def _take(self, is_over: Callable[[], bool]) -> list[PendingRequest]:
+        if not (self.dispatcher.has_work or self.queue.wait_for_any(IDLE_SECONDS, is_over)):
             return []
         self.episodes.catch_up()  # so that, with no tool to wait for, the batches do not depend on timing
-        patience = self.feed.patience
-        self.inbox.wait_for_all(patience, is_over)
-        tickets = [] if is_over() else self.inbox.take(oldest_batch_only=bool(patience))
-        for ticket in tickets:
-            ticket.version = self.version
-        return tickets
+        patience = self.dispatcher.patience
+        self.queue.wait_for_all(patience, is_over)
+        incoming = [] if is_over() else self.queue.take(oldest_batch_only=bool(patience))
+        for pending in incoming:
+            pending.version = self.version
+        return incoming

@@ -1,4 +1,4 @@
-"""The options that make a response an episode of several turns, and the player that follows from them."""
+"""The options that make a response an episode of several turns, and the agent loop that follows from them."""
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -8,10 +8,10 @@ from lit_rlhf.errors import UsageError, require_choice, require_positive, warn_i
 from lit_rlhf.prompts.between_turns import TurnWriter
 from lit_rlhf.prompts.encoding import PromptEncoder
 from lit_rlhf.rollout import Prompt
-from lit_rlhf.sampling.agents import FunctionAgent, ToolAgent
-from lit_rlhf.sampling.episode import Rules
-from lit_rlhf.sampling.playing import Player
-from lit_rlhf.sampling.speaking import Speaker
+from lit_rlhf.sampling.agent_loop import AgentLoop
+from lit_rlhf.sampling.chat_turns import ChatTurns
+from lit_rlhf.sampling.episode import EpisodeConfig
+from lit_rlhf.sampling.multi_turn import FunctionAgentLoop, ToolAgentLoop
 from lit_rlhf.tools.formats import FORMATS
 from lit_rlhf.tools.parsing import PROBE_TOOLS, CallParser
 from lit_rlhf.tools.toolbox import Toolbox
@@ -20,7 +20,7 @@ OBSERVATION_TOKENS = 2048  # that an episode may add to its prompt, unless max_p
 
 
 @dataclass(frozen=True)
-class Interaction:
+class MultiTurnConfig:
     function: Callable[..., Any] | None
     toolbox: Toolbox
     max_turns: int | None = None
@@ -54,11 +54,11 @@ class Interaction:
         longest = wanted or read + OBSERVATION_TOKENS
         return min(longest, limit or longest)
 
-    def player(self, encoder: PromptEncoder, stop_ids: Collection[int], longest: int) -> Player:
-        def speaker() -> Speaker:
-            return Speaker(CallParser(encoder, stop_ids, self.call_format))
+    def agent_loop(self, encoder: PromptEncoder, stop_ids: Collection[int], longest: int) -> AgentLoop:
+        def chat_turns() -> ChatTurns:
+            return ChatTurns(CallParser(encoder, stop_ids, self.call_format))
 
-        rules = Rules(encoder, longest, self.max_turns)
+        rules = EpisodeConfig(encoder, longest, self.max_turns)
         if self.function:
-            return FunctionAgent(rules, self.function, speaker)
-        return ToolAgent(rules, self.toolbox, speaker()) if self.toolbox else Player(encoder)
+            return FunctionAgentLoop(rules, self.function, chat_turns)
+        return ToolAgentLoop(rules, self.toolbox, chat_turns()) if self.toolbox else AgentLoop(encoder)

@@ -8,12 +8,12 @@ from lit_rlhf.errors import UsageError, require_choice, warn
 from lit_rlhf.parallel.stopwatch import Stopwatch
 from lit_rlhf.prompts.batches import PromptBatch, TrainingBatches
 from lit_rlhf.rollout import Rollout
-from lit_rlhf.sampling.responding import Group, Recipe, Responder
+from lit_rlhf.sampling.rollout_worker import Group, RolloutConfig, RolloutWorker
 from lit_rlhf.sampling.shaping import Shaping
 
 
 @dataclass(frozen=True)
-class Rounds:
+class DynamicSampling:
     shaping: Shaping
     extra: int  # rounds at most, after the first
     judged_by: str | None  # the reward whose equal scores make a group flat; None for the total
@@ -31,8 +31,8 @@ class Rounds:
         self,
         first: PromptBatch,
         batches: TrainingBatches,
-        respond: Responder,
-        recipe: Recipe,
+        worker: RolloutWorker,
+        config: RolloutConfig,
         watch: Stopwatch,
         iterations_left: float,
     ) -> Rollout:
@@ -41,12 +41,12 @@ class Rounds:
 
         def sample() -> list[Group]:
             batch = batches.current(ahead=len(sampled)) if sampled else first
-            count = int(min(respond.max_staleness, iterations_left))
+            count = int(min(worker.max_staleness, iterations_left))
             following = [batches.current(ahead=len(sampled) + 1 + later) for later in range(count)]
-            sampled.append((batch, respond(batch, recipe, watch, following)))
+            sampled.append((batch, worker.generate(batch, config, watch, following)))
             return sampled[-1][1]
 
-        collate = partial(respond.collate, recipe=recipe)
+        collate = partial(worker.collate, config=config)
         groups, rounds = self._choose(sample, batches.size, collate) if self.extra else (sample(), [])
         batches.advance(len(sampled))
         if batches.difficulty:

@@ -17,7 +17,7 @@ from lit_rlhf.models.packing import PROBE, agree, hidden_states
 from lit_rlhf.models.sizes import ModelSize
 
 
-class Cuts:
+class StagePartition:
     """The first stage also has what comes before the layers, and the last one what comes after."""
 
     def __init__(self, root: nn.Module, model: PreTrainedModel, stages: int) -> None:
@@ -54,7 +54,7 @@ class Cuts:
                 expected = hidden_states(self.backbone, layout)
             for stage in range(self.stages - 1):
                 with self.running(stage, states):
-                    states = self.until_cut(layout).view(*layout.inputs["input_ids"].shape, *self.trailing_shape)
+                    states = self.run_to_boundary(layout).view(*layout.inputs["input_ids"].shape, *self.trailing_shape)
             with self.running(self.stages - 1, states):
                 actual = hidden_states(self.backbone, layout)
         except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
@@ -75,11 +75,11 @@ class Cuts:
                     stack.enter_context(shadowed(part, forward=forward))
             yield
 
-    def until_cut(self, layout: Layout) -> Tensor:
+    def run_to_boundary(self, layout: Layout) -> Tensor:
         """The states that a stage hands on, while it is `running`."""
         try:
             hidden_states(self.backbone, layout)
-        except _CutReached as cut:
+        except _BoundaryReached as cut:
             return cut.args[0]
         raise RuntimeError("The model never called the next stage's first layer.")
 
@@ -114,12 +114,12 @@ class Cuts:
         raise UsageError(f"pipeline_parallel_size must be 1 for {self.backbone.config.model_type}, as {reason}.")
 
 
-class _CutReached(Exception):
+class _BoundaryReached(Exception):
     """Carries the states out of the model's loop over its layers."""
 
 
 def _stop(hidden_states: Tensor, *_: Any, **__: Any) -> NoReturn:
-    raise _CutReached(hidden_states)
+    raise _BoundaryReached(hidden_states)
 
 
 def _too_early(part: nn.Module, /, *_: Any, **__: Any) -> NoReturn:

@@ -11,7 +11,7 @@ from threading import Condition
 from typing import Any
 
 from lit_rlhf.engines.base import Completion, Request, Sampling
-from lit_rlhf.engines.feeds import ABORTED, Feed, Ticket
+from lit_rlhf.engines.dispatch import ABORTED, Dispatcher, PendingRequest
 from lit_rlhf.engines.server_client import ServerClient
 from lit_rlhf.engines.vllm_images import read_result, vllm_prompts
 from lit_rlhf.engines.vllm_options import sampling_params
@@ -26,32 +26,32 @@ _CLOSING_SECONDS = 2.0
 Complete = Callable[[ServerClient, Request, Sampling, str], Completion]  # the last argument names the request
 
 
-class StepFeed(Feed):
-    """Steps an `LLMEngine`. What it does depends on its tickets alone, so tensor-parallel ranks stay in step."""
+class StepDispatcher(Dispatcher):
+    """Steps an `LLMEngine`. What it does depends only on the requests, so tensor-parallel ranks stay in step."""
 
     def __init__(self, engine: Any, lora_request: Callable[[], Any]) -> None:
         self.engine, self.lora_request = engine, lora_request
-        self._open: dict[str, Ticket] = {}
+        self._open: dict[str, PendingRequest] = {}
         self._numbers = count()
 
-    def advance(self, tickets: Sequence[Ticket]) -> None:
-        for ticket, given in zip(tickets, vllm_prompts([ticket.request for ticket in tickets]), strict=True):
+    def advance(self, incoming: Sequence[PendingRequest]) -> None:
+        for pending, given in zip(incoming, vllm_prompts([pending.request for pending in incoming]), strict=True):
             name = f"turn-{next(self._numbers)}"
-            self._open[name] = ticket
+            self._open[name] = pending
             (prompt,) = self.engine.renderer.render_cmpl([given])
-            options = sampling_params(ticket.request, ticket.sampling)
+            options = sampling_params(pending.request, pending.sampling)
             self.engine.add_request(name, prompt, options, lora_request=self.lora_request())
         for _ in range(STEPS):
             for result in self.engine.step() if self._open else ():
-                ticket = self._open.pop(result.request_id)
-                ticket.completion.set_result(read_result(result, ticket.request, ticket.sampling))
+                pending = self._open.pop(result.request_id)
+                pending.completion.set_result(read_result(result, pending.request, pending.sampling))
         self.has_work = bool(self._open)
 
     def abort(self) -> None:
         if self._open:
             self.engine.abort_request(list(self._open))
-        for ticket in self._open.values():
-            ticket.completion.set_result(ABORTED)
+        for pending in self._open.values():
+            pending.completion.set_result(ABORTED)
         self._open, self.has_work = {}, False
 
     def close(self) -> None:
@@ -59,7 +59,7 @@ class StepFeed(Feed):
             self.abort()
 
 
-class ServerFeed(Feed):
+class ServerDispatcher(Dispatcher):
     """A thread for each request in flight. `watch` raises if the servers died or lost the run's weights."""
 
     def __init__(
@@ -78,13 +78,13 @@ class ServerFeed(Feed):
         self._watched_at = time.monotonic()
         self._error: Exception | None = None
 
-    def advance(self, tickets: Sequence[Ticket]) -> None:
-        for ticket in tickets:
+    def advance(self, incoming: Sequence[PendingRequest]) -> None:
+        for pending in incoming:
             # A group stays on one server, whose prefix cache holds its prompt and earlier turns.
-            name, server = uuid.uuid4().hex, self.servers[(ticket.group + ranks.rank()) % len(self.servers)]
+            name, server = uuid.uuid4().hex, self.servers[(pending.group + ranks.rank()) % len(self.servers)]
             with self._changed:
-                self._open[_served_id(name, ticket)], self._has_sampled = server, True
-            self._pool.apply_async(self._serve, [name, server, ticket])
+                self._open[_served_id(name, pending)], self._has_sampled = server, True
+            self._pool.apply_async(self._serve, [name, server, pending])
         self._check()
 
     def abort(self) -> None:
@@ -106,14 +106,14 @@ class ServerFeed(Feed):
             self._ask_to_abort(timeout=_CLOSING_SECONDS, retries=0)
         self._pool.terminate()
 
-    def _serve(self, name: str, server: ServerClient, ticket: Ticket) -> None:
+    def _serve(self, name: str, server: ServerClient, pending: PendingRequest) -> None:
         try:
-            done = ABORTED if self._is_aborting else self.complete(server, ticket.request, ticket.sampling, name)
-            ticket.completion.set_result(done)
+            done = ABORTED if self._is_aborting else self.complete(server, pending.request, pending.sampling, name)
+            pending.completion.set_result(done)
         except Exception as error:
             self._error = self._error or error
         with self._changed:
-            del self._open[_served_id(name, ticket)]
+            del self._open[_served_id(name, pending)]
             self._changed.notify_all()
 
     def _ask_to_abort(self, **limits: Any) -> None:
@@ -131,5 +131,5 @@ class ServerFeed(Feed):
             self._watched_at = time.monotonic()
 
 
-def _served_id(name: str, ticket: Ticket) -> str:
-    return f"generate-tokens-{name}" if images_of(ticket.request.prompt) else f"cmpl-{name}-0"
+def _served_id(name: str, pending: PendingRequest) -> str:
+    return f"generate-tokens-{name}" if images_of(pending.request.prompt) else f"cmpl-{name}-0"

@@ -152,8 +152,16 @@ class Networks(LightningModule):
 
     def take_processor(self, processor: Processor) -> None:
         """Every network reads the images through it."""
-        if hasattr(self, self.trained_role) and self.trained_network.vision is None:
-            raise UsageError("This module has loaded its model for text alone. Make a new one for data with images.")
+        if hasattr(self, self.trained_role):
+            if (vision := self.trained_network.vision) is None:
+                raise UsageError(
+                    "This module has loaded its model for text alone. Make a new one for data with images."
+                )
+            if vision.processor.args != processor.args:
+                raise UsageError(
+                    f"This module has loaded its model with the processor_args {vision.processor.args}, but the data "
+                    f"has {processor.args}. Give the data the same, or make a new module."
+                )
         processor.fast_paths |= getattr(self.policy_source.processor, "fast_paths", {})
 
         def seeing(source: ModelSource, is_trained: bool) -> ModelSource:
@@ -222,6 +230,8 @@ class Networks(LightningModule):
                 self._build_critic()
             self._files = checkpoint["model_files"]
         self._lineage().require_continues(lineage, has_reference=self.reference is not None)
+        if self._is_fitting:
+            self._lineage().require_same_processor(lineage)
         if checkpoint.get("reference_moved") and isinstance(self.reference, Actor):
             self.moved_reference = self.reference
         if not self._is_fitting:

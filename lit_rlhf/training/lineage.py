@@ -56,6 +56,16 @@ class Lineage:
         algorithm = {"algorithm": "grpo"} if critic is None else {"critic": None if critic == policy else critic}
         return {"policy": policy} | algorithm | lora
 
+    def require_same_processor(self, saved: "Lineage") -> None:
+        """For a resume, since a checkpoint stores prompts with their images' tokens."""
+        if saved.vision and self.vision:
+            before, now = saved.vision["processor_args"], self.vision["processor_args"]
+            if before != now:
+                raise UsageError(
+                    f"data.processor_args was {before} in this run, and cannot change to {now}. "
+                    "Export it, and begin a new run from that folder."
+                )
+
     def require_continues(self, saved: "Lineage", has_reference: bool) -> None:
         for option in ("rank", "alpha", "targets"):
             before, now = (getattr(lineage.lora, option, None) for lineage in (saved, self))

@@ -164,6 +164,24 @@ def test_a_guarded_run_resumes_exactly_with_its_stored_examples(train, rows, tmp
         train(max_steps=5, **more | {"model": GRPO | {"train_vision_tower": True}}, **options)
 
 
+def test_processor_args_cannot_change_under_a_resume_or_a_loaded_model(train, vlm, rows, tmp_path):
+    args = {"do_image_splitting": False}
+    run = train(data={"processor_args": args}, folder=tmp_path / "run", max_steps=1)
+
+    with pytest.raises(UsageError, match=r"processor_args was \{'do_image_splitting': False\} in this run.* to \{\}"):
+        train(folder=run.folder, ckpt_path="last")
+    other = RolloutDataModule(rows, rows, [variety], 4, max_new_tokens=4)
+    with pytest.raises(UsageError, match=r"loaded its model with the processor_args .* but the data has \{\}"):
+        other.prepare(run.module)
+
+    checkpoint, trainer = (
+        max((run.folder / "checkpoints").glob("*0*")),
+        RLHFTrainer(tmp_path / "val", accelerator="cpu"),
+    )
+    (metrics,) = trainer.validate(RLHFModule(vlm(), **GRPO), other, ckpt_path=checkpoint, verbose=False)
+    assert "val/score" in metrics
+
+
 def test_turns_staleness_top_p_and_a_teacher(train, vlm):
     async def twice(episode):
         await episode.generate(max_new_tokens=3)

@@ -76,7 +76,7 @@ class BaseModule(Networks):
         saved, taken = state.get("hyper_parameters") or Lineage.of(state).options(), inspect.signature(cls).parameters
         takes_all = any(each.kind == each.VAR_KEYWORD for each in taken.values())
         module = cls(**{name: value for name, value in saved.items() if takes_all or name in taken} | given)
-        module.configure_model()
+        module._build_as_saved(Lineage.of(state))
         module.on_load_checkpoint(state)
         load_tensors(changing_state(module), folder)
         return module

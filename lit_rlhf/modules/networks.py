@@ -222,12 +222,7 @@ class Networks(LightningModule):
                 "To start from its weights, export it and give that folder as the policy."
             )
         if not is_attached(self):  # in `load_from_checkpoint`
-            if lineage.vision is not None and self.policy_source.processor is None:  # no data is there to say so
-                delattr(self, self.trained_role)
-                self.take_processor(Processor(self.policy_source, lineage.vision["processor_args"]))
-                self.configure_model()
-            if "critic" in lineage.names:
-                self._build_critic()
+            self._build_as_saved(lineage)
             self._files = checkpoint["model_files"]
         self._lineage().require_continues(lineage, has_reference=self.reference is not None)
         if self._is_fitting:
@@ -238,6 +233,16 @@ class Networks(LightningModule):
             built = tuple(f"{name}." for name, _ in self.named_children())
             saved = checkpoint.get("state_dict", {})
             checkpoint["state_dict"] = {name: tensor for name, tensor in saved.items() if name.startswith(built)}
+
+    def _build_as_saved(self, lineage: Lineage) -> None:
+        """Without a trainer, there is no data to say whether the run had images."""
+        if lineage.vision is not None and self.policy_source.processor is None:
+            if hasattr(self, self.trained_role):  # Lightning's own loader has built it for text already
+                delattr(self, self.trained_role)
+            self.take_processor(Processor(self.policy_source, lineage.vision["processor_args"]))
+        self.configure_model()
+        if "critic" in lineage.names:
+            self._build_critic()
 
     @property
     def _is_fitting(self) -> bool:

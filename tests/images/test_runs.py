@@ -4,6 +4,7 @@ import io
 import json
 from collections import Counter
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from lit_rlhf import DemonstrationDataModule, RLHFModule, RolloutDataModule, SFT
 from lit_rlhf.callbacks import recommended
 from lit_rlhf.cli import main
 from lit_rlhf.engines import Request, Sampling, TorchEngine
+from lit_rlhf.models import actor
 from lit_rlhf.models.vision import Vision
 from lit_rlhf.parallel.strategies import dims_of
 from lit_rlhf.rewards import FunctionReward
@@ -180,6 +182,13 @@ def test_processor_args_cannot_change_under_a_resume_or_a_loaded_model(train, vl
     )
     (metrics,) = trainer.validate(RLHFModule(vlm(), **GRPO), other, ckpt_path=checkpoint, verbose=False)
     assert "val/score" in metrics
+
+
+def test_a_checkpoint_with_images_loads_its_model_once(train, monkeypatch):
+    checkpoint = max((train(max_steps=1).folder / "checkpoints").glob("*0*"))
+    monkeypatch.setattr(actor, "load_model", load_model := Mock(wraps=actor.load_model))
+    assert RLHFModule.load_from_checkpoint(checkpoint).actor.vision is not None
+    load_model.assert_called_once()
 
 
 def test_turns_staleness_top_p_and_a_teacher(train, vlm):

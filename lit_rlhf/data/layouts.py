@@ -68,6 +68,7 @@ class Layouts:
 
     def _record(self, row: dict[str, Any], origin: str) -> Record:
         in_row = RowImages(row, origin, self.image_column)
+        in_row.refuse_videos(row)
         layouts = replace(self, chat=True) if in_row.in_column and self.has_template and self.chat is None else self
         prompt, responses = layouts._pair(row, origin) if self.of_pairs else layouts._demonstration(row, origin)
         (prompt, *responses), images = in_row.place(prompt, *responses) if in_row else ((prompt, *responses), ())

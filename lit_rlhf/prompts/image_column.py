@@ -27,6 +27,8 @@ _IMAGE_STARTS = ("data:image/", "file://", "{'bytes':", "[{'bytes':", *_BASE64_S
 _IMAGE_NAME = re.compile(
     r"""\.(png|jpe?g|jfif|webp|gif|bmp|tiff?|avif|p[bgp]m|hei[cf]|svg)(\Z|[?"',;\]])""", re.IGNORECASE
 )
+_VIDEO_COLUMNS = ("videos", "video")
+_VIDEO_NAME = re.compile(r"""\.(mp4|m4v|mov|avi|mkv|webm|mpe?g|flv|wmv)(\Z|[?"',;\]])""", re.IGNORECASE)
 # Until `place` has run, private characters hold the number of a part that brought its own image.
 _MARKS = re.compile(f"{IMAGE_MARK}|\ue001(\\d+)\ue002")
 
@@ -36,7 +38,7 @@ class RowImages:
 
     def __init__(self, row: dict[str, Any], origin: str, column: str | bool | None = None) -> None:
         self.origin, self.in_parts, self.has_parts = origin, list[Any](), False
-        self.in_column, self.has_column = list[Any](), False
+        self.column, self.in_column, self.has_column = column, list[Any](), False
         for name, value in list(row.items()):
             if isinstance(value, list) and any(map(_has_image_parts, value)):
                 row[name], self.has_parts = list(map(self._with_marks, value)), True
@@ -50,6 +52,16 @@ class RowImages:
 
     def __bool__(self) -> bool:
         return self.has_column or self.has_parts
+
+    def refuse_videos(self, row: Mapping[str, Any]) -> None:
+        """Or the model would learn to answer questions on videos that it never saw."""
+        for name in () if self.column is False else _columns_named(tuple(row), _VIDEO_COLUMNS):
+            if any(self._is_video(cell) for cell in _as_list(row[name]) if not _is_empty(cell)):
+                raise UsageError(
+                    f"{self.origin} has a video in the column {name!r}, and the policy cannot be given videos. "
+                    "Rename the column if only rewards or tools read it, or set data.image_column to false for a run "
+                    "on text."
+                )
 
     def place(self, *contents: Content) -> tuple[list[Content], tuple[ImageFile, ...]]:
         """The same contents with one mark for each image, and the images in that order."""
@@ -89,6 +101,14 @@ class RowImages:
         if isinstance(cell, Mapping):
             return any(key in cell for key in _SOURCE_KEYS)
         return isinstance(cell, bytes | os.PathLike) or hasattr(cell, "getpixel") or getattr(cell, "ndim", 0) > 1
+
+    def _is_video(self, cell: Any) -> bool:
+        """A file, or its frames. A title or a number is neither."""
+        if isinstance(cell, str):
+            return bool(_VIDEO_NAME.search(cell.strip())) or self._is_image(cell)
+        if isinstance(cell, Mapping):
+            return "video" in cell or self._is_image(cell)
+        return any(map(self._is_image, _as_list(cell)))
 
     def _file(self, source: Any) -> ImageFile:
         return ImageFile.checked(self._location(source), self.origin)
@@ -150,6 +170,11 @@ def mismatch(origin: str, marks: int, images: int) -> UsageError:
 @lru_cache(maxsize=256)
 def _image_columns(names: tuple[Any, ...], column: str | bool | None) -> list[str]:
     wanted = (plain_name(column),) if isinstance(column, str) else () if column is False else IMAGE_COLUMNS
+    return _columns_named(names, wanted)
+
+
+@lru_cache(maxsize=256)
+def _columns_named(names: tuple[Any, ...], wanted: tuple[str, ...]) -> list[str]:
     return [name for each in wanted for name in names if isinstance(name, str) and plain_name(name) == each]
 
 

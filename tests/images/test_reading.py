@@ -175,6 +175,30 @@ def test_marks_must_match_images_and_a_path_must_be_clear(tmp_path, png, monkeyp
         read(file)
 
 
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"videos": [{"video": "file:///clips/a.mp4", "fps": 2}]},
+        {"videos": [["frame1.jpg", "frame2.jpg"]]},
+        {"Videos": "['a.MOV']"},
+        {"video": {"bytes": b"film", "path": None}},
+    ],
+    ids=["verl", "frames", "CSV", "dataset"],
+)
+def test_a_column_of_videos_is_refused_by_name(columns):
+    row, problem = {"prompt": "What?", "completion": "That."} | columns, "row 1 has a video in the column '[Vv]ideos?'"
+    with pytest.raises(UsageError, match=problem):
+        read([row])
+    with pytest.raises(UsageError, match=problem):
+        list(Layouts(False, {}).read([[row]], ["train"]))
+    assert read([row], images=False)[0].content == "What?"
+
+
+@pytest.mark.parametrize("cell", [[], None, "", 3, "Funny cats"])
+def test_a_column_that_holds_no_video_stays(cell):
+    assert read([{"prompt": "What?", "videos": cell}])[0].columns == {"videos": cell}
+
+
 def test_the_prompts_command_prints_paths(tmp_path, png, capsys):
     assert main(["prompts", write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "What?", "image": "a.png"}])]) == 0
     assert json.loads(capsys.readouterr().out) == {"prompt": "<image>What?", "ground_truth": None, "images": [str(png)]}

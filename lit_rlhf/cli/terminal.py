@@ -45,8 +45,6 @@ def plain_terminal() -> Iterator[None]:
     os.environ.setdefault("WANDB_CONSOLE", "off")
     with plain_warnings():
         warnings.simplefilter("ignore", PossibleUserWarning)
-        # SupervisedModule checks its batches in this hook, on purpose.
-        warnings.filterwarnings("ignore", "You have overridden `on_after_batch_transfer` in `LightningModule`")
         try:
             yield
         except MisconfigurationException as error:

@@ -118,12 +118,13 @@ class SupervisedModule(BaseModule):
         """What the loss is a mean over."""
         return data.pairs
 
-    def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> SupervisedBatch:
+    def on_train_batch_start(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
         if not isinstance(batch, SupervisedBatch):
             raise UsageError(
                 f"{type(self).__name__} takes its batches from a {TASKS[self.task].data}, not a DataLoader."
             )
-        return batch
+
+    on_validation_batch_start = on_test_batch_start = on_predict_batch_start = on_train_batch_start
 
     def training_step(self, data: SupervisedBatch, batch_idx: int) -> None:
         with self.one_iteration(data.seconds, data.tokens) as (watch, updates):

@@ -10,6 +10,7 @@ from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Trainer, seed_everything
 from lightning.pytorch.callbacks import LearningRateMonitor
 from lightning.pytorch.plugins import TorchCheckpointIO
+from lightning.pytorch.trainer.connectors.data_connector import warning_cache
 from torch.optim import SGD, Adam
 from torch.optim.lr_scheduler import ExponentialLR, OneCycleLR
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
@@ -267,3 +268,11 @@ def test_what_the_modules_cannot_take_is_named(tiny):
         RLHFModule(tiny(), teacher=AutoModelForCausalLM.from_pretrained(tiny()))
     with pytest.raises(UsageError, match="from a DemonstrationDataModule"):
         Trainer(barebones=True, max_steps=1).fit(SFTModule(tiny()), torch.utils.data.DataLoader(rows("sft")))
+    with pytest.raises(UsageError, match="from a DemonstrationDataModule"):
+        Trainer(barebones=True).validate(SFTModule(tiny()), torch.utils.data.DataLoader(rows("sft")))
+
+
+def test_lightning_does_not_warn_of_the_modules_hooks(run, tiny, recwarn):
+    warning_cache.clear()  # it warns once in a process
+    run("sft", SFTModule(tiny()), max_steps=1)
+    assert not [each for each in recwarn if "You have overridden" in str(each.message)]

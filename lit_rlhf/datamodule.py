@@ -296,6 +296,7 @@ class RolloutDataModule(LightningDataModule):
             self.engine, self._chooses_engine = engine_for_gpus(), False
             if self._runs_ahead and self.engine.takes_turns:
                 raise UsageError(_TAKES_TURNS)
+            self.engine.check(self.host.policy_source, self.longest)
         if self.plan.needs_experts and stage == "fit":
             self.engine.ask_for_experts()
         if self.trainer.world_size % self.engine.ranks_per_replica:

@@ -17,7 +17,7 @@ from lit_rlhf.engines.adapters import AdapterSync
 from lit_rlhf.engines.base import Completion, Request, Sampling
 from lit_rlhf.engines.dispatch import Dispatcher, StreamingEngine
 from lit_rlhf.engines.vllm_dispatch import StepDispatcher
-from lit_rlhf.engines.vllm_images import image_arguments, read_result, vllm_prompts
+from lit_rlhf.engines.vllm_images import image_arguments, read_result, require_full_tiles, vllm_prompts
 from lit_rlhf.engines.vllm_lora import LoadedAdapter, lora_arguments, lora_obstacle, running_obstacle
 from lit_rlhf.engines.vllm_options import (
     automatic_share,
@@ -85,6 +85,7 @@ class VLLMEngine(StreamingEngine):
         self._cache_is_awake, self._share = True, gpu_memory_utilization or _CPU_SHARE
 
     def check(self, source: ModelSource, longest: int) -> None:
+        require_full_tiles(source)
         require_vllm("VLLMEngine")
         warn_if_unsupported("This environment", installed_version())
         self.most_tokens = self.llm.model_config.max_model_len if self.llm else self.options.get("max_model_len")

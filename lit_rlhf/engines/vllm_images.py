@@ -18,8 +18,23 @@ from lit_rlhf.engines.vllm_options import (
 from lit_rlhf.errors import EngineError, UsageError
 from lit_rlhf.host import ModelSource
 from lit_rlhf.images import ImageFile, MultimodalIds, images_of
+from lit_rlhf.models.loading import load_config
 
 IMAGE_ROUTE = "/inference/v1/generate"  # /v1/completions takes no images, and a chat no token ids
+_TILED_MODELS = ("idefics3", "smolvlm")  # for which vLLM takes only tiles of the vision tower's own size
+
+
+def require_full_tiles(source: ModelSource) -> None:
+    """vLLM would start, and then fail on a tensor's shape at the first image."""
+    if source.processor is None or (config := load_config(source)).model_type not in _TILED_MODELS:
+        return
+    tile, needed = source.processor.own.image_processor.max_image_size["longest_edge"], config.vision_config.image_size
+    if tile != needed:
+        raise UsageError(
+            f"vLLM takes the image tiles of {source.name} only at {needed} pixels, but the processor makes them "
+            f"{tile}. Use --data.engine TorchEngine, or in data.processor_args set max_image_size to "
+            f"{{longest_edge: {needed}}}, with the model's own image_seq_len."
+        )
 
 
 def image_arguments(source: ModelSource) -> dict[str, Any]:

@@ -16,7 +16,13 @@ from lit_rlhf.engines.server_client import SERVE_COMMAND, ServerClient
 from lit_rlhf.engines.server_lora import ServedAdapter, server_obstacle
 from lit_rlhf.engines.threads import concurrently
 from lit_rlhf.engines.vllm_dispatch import ServerDispatcher
-from lit_rlhf.engines.vllm_images import IMAGE_ROUTE, image_request, read_image_reply, require_image_server
+from lit_rlhf.engines.vllm_images import (
+    IMAGE_ROUTE,
+    image_request,
+    read_image_reply,
+    require_full_tiles,
+    require_image_server,
+)
 from lit_rlhf.engines.vllm_options import (
     list_width,
     read_experts,
@@ -79,6 +85,7 @@ class VLLMServerEngine(StreamingEngine):
         self._watch_seconds = min(_WATCH_SECONDS, timeout)
 
     def check(self, source: ModelSource, longest: int) -> None:
+        require_full_tiles(source)
         if self.uses_nccl:
             require_vllm("weight_transfer: nccl")
         self._cancelled.clear()

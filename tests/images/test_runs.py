@@ -14,7 +14,8 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 from lit_rlhf import DemonstrationDataModule, RLHFModule, RolloutDataModule, SFTModule, ShardedStrategy, UsageError
 from lit_rlhf.callbacks import recommended
 from lit_rlhf.cli import main
-from lit_rlhf.engines import Request, Sampling, TorchEngine
+from lit_rlhf.engines import Request, Sampling, TorchEngine, VLLMEngine, VLLMServerEngine
+from lit_rlhf.engines.vllm_images import require_full_tiles
 from lit_rlhf.models import actor
 from lit_rlhf.models.vision import Vision
 from lit_rlhf.parallel.strategies import dims_of
@@ -247,6 +248,22 @@ def test_what_cannot_work_is_refused_by_name(train, fit, vlm, tiny, rows, tmp_pa
         trainer = RLHFTrainer(tmp_path / option, accelerator="cpu", devices=2, strategy=ShardedStrategy(**{option: 2}))
         with pytest.raises(UsageError, match=f"{option} must be 1 in a run with images"):
             module.check_networks(dims_of(trainer))
+
+
+def test_tiles_that_vllm_cannot_take_are_refused_before_it_starts(vlm, rows, monkeypatch):
+    small = {"max_image_size": {"longest_edge": 16}, "image_seq_len": 1}
+    problem = "tiles of .* only at 32 pixels, but the processor makes them 16"
+    require_full_tiles(prepared(vlm(), rows)[0].host.policy_source)
+    monkeypatch.setattr(VLLMServerEngine, "_inspect", Mock(side_effect=AssertionError("It asked the server.")))
+    for engine in (VLLMEngine(), VLLMServerEngine()):
+        with pytest.raises(UsageError, match=problem):
+            prepared(vlm(), rows, engine=engine, processor_args=small)
+
+    monkeypatch.setattr("lit_rlhf.datamodule.engine_for_gpus", VLLMEngine)
+    data, _ = prepared(vlm(), rows, processor_args=small)
+    data.trainer = Mock(lightning_module=data.host, world_size=1, **{"strategy.root_device": torch.device("cuda", 0)})
+    with pytest.raises(UsageError, match=problem):
+        data.setup("fit")
 
 
 def test_damage_inside_a_file_is_named_when_a_batch_takes_it(train, rows, tmp_path):

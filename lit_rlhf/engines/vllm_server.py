@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -140,22 +141,16 @@ class VLLMServerEngine(StreamingEngine):
 
     def _complete(self, server: ServerClient, request: Request, sampling: Sampling, name: str = "") -> Completion:
         """A request with a name may be aborted."""
-        body = {"prompt": list(request.prompt), "return_token_ids": True, **sampling_options(request, sampling)}
-        names = {key: value for key, value in {"model": self._served.name, "request_id": name}.items() if value}
-        if has_images := bool(images_of(request.prompt)):
-            reply = server.post_and_wait(IMAGE_ROUTE, image_request(request, sampling, self._url_of) | names)
+        if images_of(request.prompt):
+            route, body, read_reply = IMAGE_ROUTE, image_request(request, sampling, self._url_of), read_image_reply
         else:
-            body |= {"return_tokens_as_token_ids": True} if (width := list_width(sampling)) else {}
-            reply = server.post_and_wait("/v1/completions", body | names)
+            route, body, read_reply = "/v1/completions", _text_request(request, sampling), _read_text_reply
+        names = {key: value for key, value in {"model": self._served.name, "request_id": name}.items() if value}
+        reply = server.post_and_wait(route, body | names)
         try:
-            if has_images:
-                return read_image_reply(reply, request, sampling, may_abort=bool(name))
-            choice = reply["choices"][0]
-            ids, logprobs = choice["token_ids"], choice["logprobs"]["token_logprobs"]
-            steps = choice["logprobs"]["top_logprobs"] if width else []
-            likeliest = [{int(key.removeprefix("token_id:")): value for key, value in step.items()} for step in steps]
-            done = to_completion(ids, logprobs, choice["finish_reason"], may_abort=bool(name))
-            return replace(done, kept=read_kept(likeliest, width), experts=read_experts(choice.get("routed_experts")))
+            return read_reply(reply, request, sampling, may_abort=bool(name))
+        except EngineError:  # a ValueError that names its own cause
+            raise
         except (AttributeError, LookupError, TypeError, ValueError) as error:
             problem = "gave an answer without token ids and log-probs"
             raise EngineError(f"The vLLM server {server.url} {problem}.") from error
@@ -212,6 +207,20 @@ class VLLMServerEngine(StreamingEngine):
         if served.name != base_of(source).name:
             _compare_models(server, served, source)
         return getattr(torch, str(dtype).removeprefix("torch."))
+
+
+def _text_request(request: Request, sampling: Sampling) -> dict[str, Any]:
+    body = {"prompt": list(request.prompt), "return_token_ids": True, **sampling_options(request, sampling)}
+    return body | ({"return_tokens_as_token_ids": True} if list_width(sampling) else {})
+
+
+def _read_text_reply(reply: Any, request: Request, sampling: Sampling, may_abort: bool) -> Completion:
+    choice, width = reply["choices"][0], list_width(sampling)
+    ids, logprobs = choice["token_ids"], choice["logprobs"]["token_logprobs"]
+    steps = choice["logprobs"]["top_logprobs"] if width else []
+    likeliest = [{int(key.removeprefix("token_id:")): value for key, value in step.items()} for step in steps]
+    done = to_completion(ids, logprobs, choice["finish_reason"], may_abort)
+    return replace(done, kept=read_kept(likeliest, width), experts=read_experts(choice.get("routed_experts")))
 
 
 def _compare_models(server: ServerClient, served: ModelSource, policy: ModelSource) -> None:

@@ -17,7 +17,9 @@ from lit_rlhf.engines import Request, Sampling, VLLMServerEngine, weight_transfe
 from lit_rlhf.engines.server_client import ServerClient
 from lit_rlhf.engines.weight_transfer import FolderTransfer, NCCLTransfer
 from lit_rlhf.host import ModelSource
+from lit_rlhf.images import ImageFile, MultimodalIds
 from lit_rlhf.models.weights import ModelWeights, cast
+from tests.images.vlms import draw
 
 pytestmark = pytest.mark.slow
 
@@ -109,6 +111,25 @@ def impatient(stand_in, tiny):
     yield engine, release
     release.set()
     engine.close()
+
+
+@pytest.mark.parametrize(
+    ("changes", "has_image", "message"),
+    [
+        ({"logprobs": None}, False, "gave an answer without token ids and log-probs"),
+        ({"finish_reason": "error"}, False, "after 1 tokens, with the reason 'error'"),
+        ({"logprobs": {"content": [{"logprob": -1.0}]}}, True, "made other tokens of row 1 than the trainer"),
+    ],
+    ids=["no log-probs", "failed", "other image tokens"],
+)
+def test_a_reply_that_cannot_be_used_is_named_by_its_cause(stand_in, impatient, tmp_path, changes, has_image, message):
+    engine, release = impatient
+    release.set()
+    stand_in.reply |= {"choices": [CHOICE | changes], "prompt_token_ids": [3, 3, 3]}
+    prompt = MultimodalIds((3, 3), [ImageFile(draw(tmp_path / "a.png"), "row 1")], (3,)) if has_image else (3,)
+
+    with pytest.raises(UsageError, match=message):
+        engine.generate([Request(prompt, 0)], Sampling(1))
 
 
 def test_a_response_may_outlast_the_time_out_while_the_server_lives(stand_in, impatient):

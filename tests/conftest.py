@@ -1,4 +1,5 @@
 import functools
+import gc
 import itertools
 import os
 
@@ -23,6 +24,10 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "vllm_policy" in item.fixturenames:
             item.add_marker("vllm")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks all that the tests have imported
 
 
 def pytest_runtest_setup(item):

@@ -1,0 +1,1 @@
+"""The pairwise test of features."""

@@ -334,6 +334,7 @@ class RolloutDataModule(LightningDataModule):
         if batch.for_training:
             self._before_batch = step, self.train_batches.state_dict(), self.shaping.state_dict()
             left = planned - step - 1 if planned > step else math.inf
+            # Without resample_flat_groups, this is one call of `worker.generate`.
             rollout = self.dynamic_sampling(batch, self.train_batches, worker, self.lab.training, watch, left)
             self.lab.note_training(rollout, step)
             return rollout

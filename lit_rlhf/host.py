@@ -109,6 +109,8 @@ class TextFormat:
 @runtime_checkable
 class SupervisedHost(Protocol):
     task: ClassVar[str]
+    trained_role: ClassVar[str]
+    row_columns: ClassVar[Mapping[str, float | None]]
     policy_source: ModelSource
 
     def take_text_format(self, text_format: TextFormat) -> None: ...

@@ -17,7 +17,7 @@ class SupervisedBatch:
     batch: Batch
     origins: Sequence[str]  # [B] the file and line of each sequence's row
     trained_tokens: Tensor  # [B] how many of its tokens the loss mask keeps
-    margins: Tensor  # [B] from a pair's column `margin`, or 0
+    columns: Mapping[str, Tensor]  # [B] each: the module's `row_columns`. `batch.spread` gives them to the tokens
     seconds: Mapping[str, float]  # spent on making it
 
     def __len__(self) -> int:

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from lightning.pytorch.trainer.connectors.data_connector import warning_cache
 from transformers import AutoModelForSequenceClassification
 
@@ -18,7 +19,8 @@ from lit_rlhf.cli.watch import ALARM
 from lit_rlhf.tasks import TASKS
 from tests.callbacks.plain import fit_plain, plain_module
 from tests.sampling.test_training_with_tools import chooser
-from tests.tiny import ROOT, build_model, read_jsonl, read_metrics
+from tests.tasks.tasks import TaskRun, rows
+from tests.tiny import ROOT, Gradients, build_model, read_jsonl, read_metrics
 
 PAGES = [ROOT / "README.md", ROOT / "callbacks/README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 GUIDES = sorted((ROOT / "docs/guides").glob("*.md"))
@@ -194,6 +196,29 @@ def test_the_contributors_four_files_train_together(reader, monkeypatch):
     assert float(last["kl/engine"]) < 1e-8 and float(last["kl/ref"]) != 0 and last["reward/brevity"]
     assert read_jsonl(run / "events.jsonl")[0]["callback"] == "TightenClipping"
     assert "plain.PlainEngine" in (run / "config.yaml").read_text()
+
+
+def test_the_contributors_task_weights_each_rows_gradient(tmp_path, tiny):
+    names = {"__name__": __name__}
+    exec(blocks((ROOT / "docs/contributing.md").read_text(), "python")[-1], names)
+    first, second = rows("sft", 2)
+
+    def gradient(*qualities):
+        data = {"train_files": [row | quality for row, quality in zip((first, second), qualities, strict=True)]}
+        model, seen = {"max_grad_norm": None, "micro_batch_tokens": 4}, Gradients()
+        TaskRun("sft", tmp_path / str(qualities), tiny(), model, data, [seen], kind=names["WeightedSFT"], max_steps=1)
+        return torch.cat([each.flatten() for each in seen.updates[0].values()])
+
+    of_first, of_second = gradient({}, {"quality": 0}), gradient({"quality": False}, {"quality": "true"})
+    assert of_first.any() and of_second.any()
+    torch.testing.assert_close(gradient({"quality": 2}, {"quality": "-0.5"}), 2 * of_first - 0.5 * of_second)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_every_block_of_code_is_closed_and_no_section_comes_twice(page):
+    prose = BLOCK.sub("", page.read_text())
+    sections = re.findall(r"^## .+", prose, re.MULTILINE)
+    assert not re.search(r"^ *```", prose, re.MULTILINE) and len(sections) == len(set(sections))
 
 
 def anchors(page):

@@ -22,7 +22,7 @@ class AdaptiveKL(CoefficientCallback):
 
     The default rule is a PID controller on the coefficient's logarithm. It raises the coefficient only once the KL is
     near the target or about to be, so it does not slow a cold start, and it lowers its own damping where the KL is
-    noisy. verl's rule needs 900 iterations at a batch of 256 to move the coefficient by a factor of 100.
+    noisy. verl's rule is about ten times slower to correct a coefficient that is far off.
 
     Only one controller, this or `KLSchedule`, owns the coefficient at a time. To hand it over, set `end` on one and
     `start` on the other. `ScaleKL`, `Leash` and `Rollback` may change it at any time. The coefficient survives a

@@ -20,7 +20,6 @@ from lit_rlhf.report.words import counted, shortened
 from lit_rlhf.rollout import Prompt
 
 MEASURED_ROWS = 2000
-HIGH_LR = {"sft": 1e-3, "reward": 1e-3, "dpo": 1e-4}  # for whole weights
 
 
 def measured_rows(data: SupervisedDataModule) -> list[Prompt]:
@@ -29,7 +28,7 @@ def measured_rows(data: SupervisedDataModule) -> list[Prompt]:
 
 
 def first_row(data: SupervisedDataModule) -> list[str]:
-    row, is_scored = data.train_batches.prompts[0], data.encoder.task == "reward"
+    row, is_scored = data.train_batches.prompts[0], data.encoder.is_scored
     sequences = data.encoder(row)
     titles = ["chosen:", "rejected:"] if data.layouts.of_pairs else ["and:" * bool(at) for at in range(len(sequences))]
     marks = "It is scored at the last token shown." if is_scored else "It is trained on what is ⟦in brackets⟧."
@@ -62,7 +61,7 @@ def batch_arithmetic(data: SupervisedDataModule, trainer: Trainer, setup: Setup)
 
 def misleading_settings(module: SupervisedModule, data: SupervisedDataModule, trainer: Trainer) -> Iterator[str]:
     rate, warmup = module.peak_lrs[module.trained_role], module.schedule.warmup_iterations
-    if rate >= HIGH_LR[module.task] and not module.lora:
+    if rate >= module.ruinous_lr and not module.lora:
         yield f"lr is {rate:g}, which usually wrecks a pretrained model. Try {module.usual_lr:g}."
     if warmup >= (iterations := configured_iterations(data, trainer)):
         yield f"lr_warmup_iterations is {warmup}, and the run has {iterations:g}. Shorten the warm-up."

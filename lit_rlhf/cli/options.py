@@ -8,6 +8,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from lit_rlhf import _HOMES
 from lit_rlhf.errors import require_choice
 from lit_rlhf.tasks import TASKS
 
@@ -44,23 +45,16 @@ TRAINER_OPTIONS = (
     Option("trainer.devices", "auto", "Processes on each node. More than one in all means FSDP2."),
     Option("trainer.num_nodes", 1, "The number of machines."),
     Option("trainer.precision", None, "32-true, or bf16-mixed over fp32 weights, the default on a GPU that has it."),
-    Option("trainer.strategy", "auto", "ShardedStrategy, for tensor or sequence parallel, hybrid sharding or offload."),
+    Option("trainer.strategy", "auto", "ShardedStrategy, for model parallelism, hybrid sharding or CPU offload."),
     Option("trainer.callbacks+", None, "Adds a callback. The presets in callbacks/ do it as a --config."),
     Option("trainer.logger+", None, "Adds a logger, such as WandbLogger or TensorBoardLogger."),
 )
 COMMON_OPTIONS = (
     Option("config", None, "A YAML file of these options. Repeat it: later files win, and flags win over all."),
     Option("print_config", None, "Print the config that files and flags come to, and exit."),
-    Option("seed_everything", 0, "The same seed and machine give the same run."),
+    Option("seed_everything", 0, "On one machine, the same seed gives the same synchronous run."),
 )
-_FILES = {
-    "RLHFModule": "modules/rl.py",
-    "SFTModule": "modules/sft.py",
-    "RewardModule": "modules/reward.py",
-    "DPOModule": "modules/dpo.py",
-    "SupervisedModule": "modules/supervised.py",
-    "RolloutDataModule": "datamodule.py",
-} | dict.fromkeys(("SupervisedDataModule", "DemonstrationDataModule", "PreferenceDataModule"), "data/datamodules.py")
+_MODULES = _HOMES | {"SupervisedModule": "modules.supervised", "SupervisedDataModule": "data.datamodules"}
 PYTHON_ONLY = ("tokenizer", "test_files")  # arguments that no command has a use for
 _MORE = """A class's own arguments:
   lit-rlhf {command} --data.engine.help VLLMEngine
@@ -117,10 +111,11 @@ def _arguments(name: str) -> dict[str, Option]:
     """Of this class's constructor, after those of its base class."""
     from docstring_parser.google import parse
 
-    tree = ast.parse((Path(__file__).parents[1] / _FILES[name]).read_text(encoding="utf-8"))
+    file = Path(__file__).parents[1].joinpath(*_MODULES[name].split(".")).with_suffix(".py")
+    tree = ast.parse(file.read_text(encoding="utf-8"))
     kind = next(node for node in tree.body if isinstance(node, ast.ClassDef) and node.name == name)
     helps = {each.arg_name: each.description or "" for each in parse(ast.get_docstring(kind) or "").params}
-    found = _arguments(base) if (base := ast.unparse(kind.bases[0])) in _FILES else {}
+    found = _arguments(base) if (base := ast.unparse(kind.bases[0])) in _MODULES else {}
     for arguments in (n.args for n in kind.body if isinstance(n, ast.FunctionDef) and n.name == "__init__"):
         positional = arguments.args[1:]
         defaults = [*[None] * (len(positional) - len(arguments.defaults)), *arguments.defaults, *arguments.kw_defaults]

@@ -22,6 +22,7 @@ from lit_rlhf.prompts.encoding import PromptEncoder
 from lit_rlhf.prompts.files import TRAINING_SPLITS, VALIDATION_SPLITS, Files, as_sources, held_out_files
 from lit_rlhf.prompts.store import PromptStore
 from lit_rlhf.supervised_batch import SupervisedBatch
+from lit_rlhf.tasks import TASKS
 
 
 class SupervisedDataModule(LightningDataModule):
@@ -46,7 +47,7 @@ class SupervisedDataModule(LightningDataModule):
         processor_args: Arguments of a vision-language model's processor, such as `max_pixels` or `do_image_splitting`.
     """
 
-    tasks: ClassVar[tuple[str, ...]]
+    of_pairs: ClassVar[bool]
 
     def __init__(
         self,
@@ -75,7 +76,7 @@ class SupervisedDataModule(LightningDataModule):
         self.batch_size, self.shuffle = batch_size, shuffle
         self.max_tokens, self.overlong_rows = max_tokens, overlong_rows
         self.chat_template, self.chat_template_args = chat_template, chat_template_args or {}
-        self.layouts = Layouts("sft" not in self.tasks, {"prompt": prompt_column}, chat, system_prompt, file_encoding)
+        self.layouts = Layouts(self.of_pairs, {"prompt": prompt_column}, chat, system_prompt, file_encoding)
         self.layouts, self.processor_args = replace(self.layouts, image_column=image_column), processor_args
         self._prepared_for: tuple[Any, str] | None = None
         self._before_batch: tuple[int, dict[str, int]] | None = None
@@ -84,8 +85,10 @@ class SupervisedDataModule(LightningDataModule):
         """Read and check all that needs no weights. `setup` does this, unless it was done before."""
         if self._prepared_for == (host, stage):
             return
-        if not (isinstance(host, SupervisedHost) and host.task in self.tasks):
-            raise UsageError(f"{type(self).__name__} is for {' and '.join(self.tasks)}, not for {type(host).__name__}.")
+        kinds = [kind.__name__ for kind in type(self).__mro__]
+        tasks = [name for name, task in TASKS.items() if task.data in kinds]
+        if not (isinstance(host, SupervisedHost) and host.task in tasks):
+            raise UsageError(f"{type(self).__name__} is for {' and '.join(tasks)}, not for {type(host).__name__}.")
         held_out = held_out_files(stage, self.train_files, self.val_files, self.test_files)
         config, self.tokenizer = load_causal_config(host.policy_source), load_tokenizer(host.policy_source)
         if self.chat_template is not None:
@@ -95,7 +98,8 @@ class SupervisedDataModule(LightningDataModule):
         processor = Processor(host.policy_source, self.processor_args)
         prompts = PromptEncoder(self.tokenizer, processor=processor, **options)
         turns = TurnEncoder(prompts, stop_token_ids(host.policy_source, self.tokenizer))
-        self.encoder = RowEncoder(turns, host.task, limit)
+        self.encoder = RowEncoder(turns, self.of_pairs, host.trained_role == "reward_model", limit)
+        self.layouts = replace(self.layouts, row_columns=host.row_columns)
 
         train, training = self._load(self.train_files if stage == "fit" else [], "training", TRAINING_SPLITS)
         val, validation = self._load(held_out, "validation", VALIDATION_SPLITS)
@@ -168,7 +172,7 @@ class DemonstrationDataModule(SupervisedDataModule):
         completion_column: The completion's column, if it has none of the usual names.
     """
 
-    tasks = ("sft",)
+    of_pairs = False
 
     def __init__(
         self,
@@ -191,7 +195,7 @@ class PreferenceDataModule(SupervisedDataModule):
         rejected_column: The worse one's, if it is not `rejected`.
     """
 
-    tasks = ("reward", "dpo")
+    of_pairs = True
 
     def __init__(
         self,

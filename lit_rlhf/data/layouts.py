@@ -56,6 +56,7 @@ class Layouts:
     encoding: str | None = None
     has_template: bool = False
     image_column: str | bool | None = None
+    row_columns: Mapping[str, float | None] = field(default_factory=dict)  # that the module reads, with defaults
 
     def read(self, sources: Iterable[Any], splits: Sequence[str]) -> Iterator[Record]:
         expected = [name for kind in _USUAL_NAMES for name in self._names(kind)]
@@ -78,7 +79,8 @@ class Layouts:
             system = _system(row) or self.system_prompt
             if system and not any(message["role"] == "system" for message in prompt):
                 prompt = [{"role": "system", "content": system}, *prompt]
-        return Record(prompt, responses, _options(row, origin), origin, images)
+        numbers = {name: _number(row, name, default, origin) for name, default in self.row_columns.items()}
+        return Record(prompt, responses, {"numbers": numbers, "template": _template_args(row, origin)}, origin, images)
 
     def _require_asked(self, responses: Sequence[Part], origin: str) -> None:
         """A demonstration may show more images in later turns. A pair's are computed once, with its prompt."""
@@ -212,20 +214,28 @@ def _best_and_worst(completions: list[Any], origin: str) -> dict[str, Any]:
     return {"chosen": best, "rejected": worst}
 
 
-def _options(row: dict[str, Any], origin: str) -> dict[str, Any]:
-    """A pair's margin, and the row's own arguments for the chat template."""
+def _number(row: dict[str, Any], name: str, default: float | None, origin: str) -> float:
+    given = "" if row.get(name) is None else str(row[name]).strip().lower()
     try:
-        margin = float(row.get("margin") or 0)
+        number = float({"": "nan", "true": "1", "false": "0"}.get(given, given))
+    except ValueError as error:
+        raise UsageError(f"{origin}: {name} must be a number, not {row[name]!r:.50}.") from error
+    if math.isfinite(number):
+        return number
+    if default is None:
+        raise UsageError(f"{origin} has no number in the column {name}.")
+    return default
+
+
+def _template_args(row: dict[str, Any], origin: str) -> dict[str, Any]:
+    """The row's own arguments for the chat template."""
+    try:
         tools, more = (row.get(name) or None for name in ("tools", "chat_template_kwargs"))
         arguments = dict(json.loads(more) if isinstance(more, str) else more or {})
         tools = json.loads(tools) if isinstance(tools, str) else tools
     except (TypeError, ValueError) as error:
-        problem = "margin must be a number, and tools and chat_template_kwargs must be JSON"
-        raise UsageError(f"{origin}: {problem}. {error}") from error
-    return {
-        "margin": margin if math.isfinite(margin) else 0.0,
-        "template": arguments | ({"tools": tools} if tools else {}),
-    }
+        raise UsageError(f"{origin}: tools and chat_template_kwargs must be JSON. {error}") from error
+    return arguments | ({"tools": tools} if tools else {})
 
 
 def flaw(record: Record) -> str | None:

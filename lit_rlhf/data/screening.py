@@ -70,7 +70,7 @@ class Screening:
         if not any(each.is_trained[1 : self.encoder.max_tokens].any() for each in sequences):
             return "have nothing to train on" + f" within {self.limit} tokens" * (length > self.limit)
         cuts = [each.ids[: self.encoder.max_tokens].tolist() for each in sequences]
-        if self.encoder.task != "sft" and cuts[0] == cuts[1]:
+        if self.encoder.of_pairs and cuts[0] == cuts[1]:
             return "have equal sides" + f" within {self.limit} tokens" * (length > self.limit)
         if length > self.limit:
             self._note(f"{too_long}, and are cut", record)

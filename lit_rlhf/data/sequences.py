@@ -29,29 +29,31 @@ class _Outline(NamedTuple):
     trained_tokens: int
     holder: int
     origin: str
-    margin: float
+    numbers: dict[str, float]
 
 
 @dataclass(frozen=True)
 class RowEncoder:
     turns: TurnEncoder
-    task: str
+    of_pairs: bool
+    is_scored: bool  # by a reward model, which gives one output for a whole sequence
     max_tokens: int | None = None
 
     def uncut(self, row: Prompt) -> list[Tokenised]:
-        """A demonstration's sequences, or a pair's two. An image is one token so far."""
-        if row.images and self.task == "reward":
+        """A demonstration's sequences, or a pair's two. An image is one token so far.
+
+        A row's `content` is its prompt, and its `ground_truth` the completion or the two sides.
+        """
+        if row.images and self.is_scored:
             raise UsageError(f"{row.origin} has an image, and a reward model reads only text. DPO takes such pairs.")
-        if self.task == "sft":
-            sequences = self.turns.sequences(row, *row.ground_truth)
-        elif self.task == "dpo":
-            sequences = [sequence for side in row.ground_truth for sequence in self.turns.sequences(row, side)]
-            if len(sequences) > 2:
-                raise RefusedChatError(row.origin, "it rewrites earlier turns, so a side must have one answer only")
-        else:
+        if self.is_scored:
             sequences = [
                 Tokenised(ids := self.turns.whole(row, side), np.ones(len(ids), bool)) for side in row.ground_truth
             ]
+        else:
+            sequences = [sequence for side in row.ground_truth for sequence in self.turns.sequences(row, side)]
+        if self.of_pairs and len(sequences) > 2:
+            raise RefusedChatError(row.origin, "it rewrites earlier turns, so a side must have one answer only")
         if (largest := max(each.ids.max() for each in sequences)) >= (vocabulary := self.turns.prompts.vocabulary):
             raise UsageError(f"{row.origin} has the token id {largest}, but the model embeds only {vocabulary}.")
         if (processor := self.turns.prompts.processor) is not None and not row.images:
@@ -63,7 +65,7 @@ class RowEncoder:
         whole, limit = map(self.turns.expand, self.uncut(row)), self.max_tokens
         cut = [Tokenised(each.ids[:limit], each.is_trained[:limit], each.images) for each in whole]
         cut = [each for each in cut if each.is_trained.any() or not each.images]  # or it may end within an image
-        return list(map(self._scored_at_end, cut)) if self.task == "reward" else cut
+        return list(map(self._scored_at_end, cut)) if self.is_scored else cut
 
     def collate(self, rows: Sequence[Prompt]) -> SupervisedBatch:
         """Every rank passes all rows, and tokenises its share."""
@@ -76,15 +78,16 @@ class RowEncoder:
                     responses.append(Tokenised(ids[start:], is_trained[start:]))
                     sizes = len(ids) - start, int(is_trained[start:].sum())
                     prompt = MultimodalIds(ids[:start].tolist(), images) if images else tuple(ids[:start].tolist())
-                    outlines.append(_Outline(prompt, *sizes, ranks.rank(), row.origin, row.columns["margin"]))
+                    outlines.append(_Outline(prompt, *sizes, ranks.rank(), row.origin, row.columns["numbers"]))
             return outlines
 
         with watch("tokenising"):
-            prompts, lengths, counts, holders, origins, margins = zip(*ranks.join(encode_share), strict=True)
+            prompts, lengths, counts, holders, origins, numbers = zip(*ranks.join(encode_share), strict=True)
         ids = torch.from_numpy(np.concatenate([each.ids for each in responses]))
         mask = torch.from_numpy(np.concatenate([each.is_trained for each in responses]))
-        batch = Batch(prompts, lengths, holders, ids, mask, together=1 if self.task == "sft" else 2)
-        return SupervisedBatch(batch, origins, torch.tensor(counts), torch.tensor(margins), watch.seconds)
+        batch = Batch(prompts, lengths, holders, ids, mask, together=2 if self.of_pairs else 1)
+        columns = {name: torch.tensor([each[name] for each in numbers]) for name in numbers[0]}
+        return SupervisedBatch(batch, origins, torch.tensor(counts), columns, watch.seconds)
 
     def _each(self, rows: Sequence[Prompt]) -> list[list[Tokenised]]:
         """Decoding and resizing images takes far longer than the text, and lets other threads run."""
@@ -100,7 +103,7 @@ class RowEncoder:
     def _prompt_lengths(self, sequences: list[Tokenised]) -> list[int]:
         """A prompt has no trained token, and nothing predicts a first one. What a pair shares is computed once."""
         starts = [int(min(np.flatnonzero(each.is_trained), default=len(each.ids) - 1)) for each in sequences]
-        if self.task != "sft":
+        if self.of_pairs:
             chosen, rejected = (each.ids[: min(starts)] for each in sequences)
             starts = [int(min(np.flatnonzero(chosen != rejected), default=min(starts)))] * 2
         return [max(start, 1) for start in starts]

@@ -35,7 +35,7 @@ class DPOModule(SupervisedModule):
     """
 
     task, usual_lr, loss_metrics = "dpo", 1e-6, (*PAIR_METRICS, "sft_loss", "chosen_log_ratio")
-    evaluates_with_reference = True
+    ruinous_lr, evaluates_with_reference = 1e-4, True
 
     def __init__(
         self,

@@ -1,6 +1,6 @@
 """Trains a reward model on preference pairs."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from lit_rlhf.algorithms.masked import masked
 from lit_rlhf.algorithms.preference import bradley_terry
@@ -29,6 +29,7 @@ class RewardModule(SupervisedModule):
 
     task, usual_lr, loss_metrics = "reward", 1e-5, PAIR_METRICS
     trained_role = "reward_model"
+    row_columns: ClassVar = {"margin": 0.0}
 
     def __init__(
         self, policy: PolicyArgument, *, margin: float = 0.0, centring_coef: float = 0.0, **options: Any
@@ -39,7 +40,7 @@ class RewardModule(SupervisedModule):
         self.keep_options({"margin": margin, "centring_coef": centring_coef})
 
     def targets(self, data: SupervisedBatch) -> Targets:
-        return Targets(data.batch.loss_mask, margin=data.batch.spread(data.margins + self.margin))
+        return Targets(data.batch.loss_mask, margin=data.batch.spread(data.columns["margin"] + self.margin))
 
     def loss(self, data: SupervisedBatch, sequences: Sequences, targets: Targets) -> Result:
         assert targets.margin is not None

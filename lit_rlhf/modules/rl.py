@@ -53,9 +53,9 @@ class RLHFModule(OnPolicyModule):
         algorithm: ppo, grpo, dr_grpo, dapo, gdpo, opo, rloo, reinforce_pp, reinforce_pp_baseline, remax, gspo, gmpo,
             sapo, cispo, dppo or dppo_kl.
         actor_lr: The policy's learning rate.
-        critic_lr: The critic's learning rate.
+        critic_lr: The critic's learning rate. By default 1e-5.
         kl_coef: The KL penalty's coefficient, which TRL calls beta.
-        kl_in: Whether the KL penalty is in the `reward`, the `loss`, or `both`, which the exact KL needs.
+        kl_in: Whether the KL penalty is in the `reward` or the `loss`. `both` is for the estimator `exact`.
         kl_estimator: k1, k2, k3, k3+, k3_ratio, abs or exact. By default, one that is right for `kl_in`.
         kl_anchor: Penalise the KL to the frozen `reference`, or to the `previous` iteration's policy.
         use_reference: Whether to hold a frozen copy of the policy. Without it there is no kl/ref.
@@ -84,7 +84,7 @@ class RLHFModule(OnPolicyModule):
         critic: The model that the critic starts from, if not the policy. It must share the vocabulary.
         critic_lam: The λ of the critic's targets, such as 1 for long responses. By default `lam`.
         critic_warmup_iterations: Iterations at the start in which only the critic learns.
-        value_clip: The clip range of the value loss: how far a value may move in one iteration, in units of reward.
+        value_clip: The clip range of the value loss, in units of reward. By default 0.2.
         lr_schedule: constant, linear or cosine, over the run's iterations.
         lr_warmup_iterations: Iterations over which both learning rates rise from 0.
         final_lr_factor: The fraction of the learning rate at which a decaying schedule ends.
@@ -92,7 +92,7 @@ class RLHFModule(OnPolicyModule):
         weight_decay: AdamW's weight decay.
         max_grad_norm: Each network's gradient is clipped to this norm; null for no clipping.
         importance_cap: The cap of truncated importance sampling (TIS), for a stale or half-precision sampler. Null
-            turns the correction off.
+            turns TIS off.
         importance_level: Whether each `token` gets its own weight, or a `sequence` the product of its tokens'.
         importance_bounds: Masked importance sampling: in place of the cap, drop what has a weight outside these, such
             as [0.5, 5].
@@ -325,7 +325,7 @@ class RLHFModule(OnPolicyModule):
         if kl_coef:
             kl_penalty = kl_coef * self.penalty(now.logprobs, known.old_logprobs, known.ref_logprobs, now.exact_kl)
         if correction := self._correction_for(rollout):
-            log_rho = known.sampler_logprobs - known.engine_logprobs
+            log_rho = known.sampler_logprobs - known.engine_logprobs  # the trainer's old log-probs, and the engine's
             weights = correction(log_rho, now.sampler_logprobs - known.sampler_logprobs, advantages, known.mask)
             advantages = advantages * weights
             if kl_penalty is not None and self.mismatch.tolerated:

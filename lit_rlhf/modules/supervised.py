@@ -1,6 +1,7 @@
 """What SFT, the reward model and DPO share: one update an iteration, on a batch that the data gives as it is."""
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar
@@ -26,7 +27,10 @@ LORA_LR_FACTOR = 10
 
 @dataclass(frozen=True)
 class Targets:
-    """Columns [N] of the batch; or, as the runner hands them to a loss, a micro-batch's [rows, T]."""
+    """Columns [N] of the batch; or, as the runner hands them to a loss, a micro-batch's [rows, T].
+
+    A task that needs other columns subclasses it.
+    """
 
     mask: Tensor
     margin: Tensor | None = None
@@ -34,7 +38,7 @@ class Targets:
 
 
 class SupervisedModule(BaseModule):
-    """A task sets the three class attributes, and implements `loss`.
+    """A task sets `task`, `usual_lr` and `loss_metrics`, and implements `loss`.
 
     Args:
         policy: A Hugging Face causal language model, by name or path. From Python, also one that is loaded.
@@ -61,6 +65,8 @@ class SupervisedModule(BaseModule):
     task: ClassVar[str]
     usual_lr: ClassVar[float]
     loss_metrics: ClassVar[tuple[str, ...]]  # that `loss` gives
+    ruinous_lr: ClassVar[float] = 1e-3  # from which `check` warns, unless LoRA is on
+    row_columns: ClassVar[Mapping[str, float | None]] = {}  # numbers to read from each row, with defaults if optional
 
     def __init__(
         self,
@@ -111,12 +117,15 @@ class SupervisedModule(BaseModule):
         return Targets(data.batch.loss_mask)
 
     def loss(self, data: SupervisedBatch, sequences: Sequences, targets: Targets) -> Result:
-        """A micro-batch's share of the loss and of each metric. A row's one output adds up to its prediction."""
+        """A micro-batch's share of the loss and of each metric. The micro-batch may have no rows.
+
+        Also return one output [rows, T], which `predict_step` sums over each row's tokens.
+        """
         raise NotImplementedError
 
     def weight(self, data: SupervisedBatch) -> float:
-        """What the loss is a mean over."""
-        return data.pairs
+        """What the loss is a mean over: by default, the batch's pairs or sequences."""
+        return len(data) // data.batch.together
 
     def on_train_batch_start(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
         if not isinstance(batch, SupervisedBatch):

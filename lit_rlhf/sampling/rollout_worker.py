@@ -57,9 +57,8 @@ class RolloutWorker:
             if batch.for_training
             else None
         )
-        collected = collector.collect(
-            _rank_batch(batch, config), watch, self.step if batch.follows_update else None, ahead
-        )
+        version_to_sync = self.step if batch.follows_update else None
+        collected = collector.collect(_rank_batch(batch, config), watch, version_to_sync, ahead)
         rows = ranks.own_share(range(len(prompts)))
         responses, greedy = collected[: len(rows)], collected[len(rows) :]
         with watch("scoring"):

@@ -17,7 +17,7 @@ class Experience:
 
     mask: Tensor  # the loss mask, less the responses that are masked or have no score
     advantages: Tensor
-    engine_logprobs: Tensor
+    engine_logprobs: Tensor  # verl's rollout_log_probs
     ref_logprobs: Tensor | None = None
     anchor_logprobs: Tensor | None = None
     values: Tensor | None = None
@@ -26,7 +26,7 @@ class Experience:
     # Under the weights that the iteration began with:
     old_logprobs: Tensor | None = None
     old_entropy: Tensor | None = None
-    sampler_logprobs: Tensor | None = None  # what an exact sampler would have reported
+    sampler_logprobs: Tensor | None = None  # old_logprobs, renormalised under top-k and top-p
     # In one mini-batch:
     share_of_loss: Tensor | None = None
     share_of_tokens: Tensor | None = None

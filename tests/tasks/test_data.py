@@ -6,6 +6,7 @@ from transformers import AutoTokenizer
 
 from lit_rlhf import UsageError
 from lit_rlhf.data import screening
+from lit_rlhf.data.layouts import Layouts
 from lit_rlhf.data.turns import TurnEncoder
 from lit_rlhf.prompts.encoding import PromptEncoder
 from lit_rlhf.rollout import Prompt
@@ -170,6 +171,12 @@ def test_an_overlong_row_is_found_far_into_a_file_and_a_cut_one_gets_no_end(read
 def test_bad_rows(read, task, row, options, message):
     with pytest.raises(UsageError, match=message):
         read(task, [row], **options)
+
+
+def test_a_column_that_the_module_requires_is_named_where_it_lacks():
+    layouts = Layouts(of_pairs=False, row_columns={"label": None})
+    with pytest.raises(UsageError, match=r"row 2.* has no number in the column label"):
+        list(layouts.read([[{"text": "a", "label": True}, {"text": "b", "label": ""}]], ["train"]))
 
 
 def test_an_epoch_has_every_row_once(train):

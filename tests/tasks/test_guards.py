@@ -7,11 +7,13 @@ from lightning.pytorch import Callback
 from transformers import AutoModelForCausalLM
 
 from lit_rlhf.callbacks import recommended
+from lit_rlhf.cli.replay import read_callbacks
 from lit_rlhf.conditions import LossSpike, Overfitting, Reading
 from lit_rlhf.history.run import read_run
 from lit_rlhf.report.diagnosis import diagnose
+from lit_rlhf.tasks import TASKS
 from tests.tasks.tasks import SUPERVISED, rows
-from tests.tiny import read_metrics
+from tests.tiny import ROOT, read_metrics
 
 pytestmark = pytest.mark.slow
 
@@ -109,3 +111,14 @@ def test_a_run_that_stands_still_is_not_called_healthy(train):
     assert (
         verdict(train("sft", model={"lr": 0}, data={"val_files": rows("sft", seed=1)}, max_steps=10)) == "No learning"
     )
+
+
+def test_the_presets_guard_every_supervised_task():
+    supervised = TASKS.keys() - {"rl"}
+    presets = [
+        recommended(),
+        *(read_callbacks([ROOT / f"callbacks/{name}.yaml"]) for name in ("recommended", "autopilot")),
+    ]
+    for callbacks in presets:
+        tasks = {callback.name: set(callback.tasks) for callback in callbacks}
+        assert tasks["LossSpike"] == tasks["Overfitting"] == supervised

@@ -160,6 +160,9 @@ def _inspect(cli: _CheckedRun, findings: _Findings) -> None:
     with findings.noting():
         setup = Setup.of(module, data, trainer, cli.machine)
         advice: Iterable[str] = ()
+        if is_prepared and is_rl and data.plan.needs_experts and setup.engine:
+            with findings.noting():
+                setup.engine.ask_for_experts()  # of the engine that `fit` would choose on that machine
         if is_prepared and is_rl:
             findings.show("Batches", overview.batch_arithmetic(module, data, trainer, setup))
             advice = misleading_settings(module, data, trainer, setup)

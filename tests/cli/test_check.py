@@ -108,6 +108,22 @@ def test_it_catches_a_mistake_and_gives_the_fix(check, no_weights, flags, cause,
     assert status == 2 and cause in error and fix in error and "Found nothing" not in out
 
 
+@pytest.mark.parametrize(
+    ("flags", "is_refused"),
+    [
+        ("--trainer.accelerator=cpu", True),
+        ("--device_memory=80 --data.engine=TorchEngine", True),
+        ("--device_memory=80 --data.engine=VLLMEngine", False),
+        ("--device_memory=80", False),  # on GPUs, the default is vLLM
+    ],
+)
+def test_routing_replay_needs_an_engine_that_reports_its_experts(check, no_weights, tiny, flags, is_refused):
+    status, _, err = check("--model.policy", tiny("qwen3_moe"), "--model.routing_replay=sampler", *flags.split())
+
+    assert status == (2 if is_refused else 0)
+    assert ("routing_replay is sampler, but TorchEngine does not say" in err) == is_refused
+
+
 def test_it_knows_every_training_metric(fit):
     documented = re.findall(r"`(\w+/[a-z_0-9]+)`", (ROOT / "docs/reference/metrics.md").read_text())
     run, terms = fit(max_steps=1), [*EntropyBonus().logged_metrics(), *Leash("step > 0").logged_metrics()]

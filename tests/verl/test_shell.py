@@ -36,6 +36,8 @@ SCRIPTS = [
     """while [[ $# -gt 0 ]]; do case $1 in first) F=yes; shift;; *) R=$1; shift 1;; esac; done; show $F "$R" """,
     """cat <<EOF >/dev/null\nit's "odd\nEOF\nX=1 show a 2>&1 | cat; show b > /dev/stdout; exit 0; show c""",
     """C="show a='b c'"; eval "$C"; set -eu""",
+    """D=d; N=n; show f=$D/$N.parquet e=$D-$N-x k=[$D,$N]; for f in $D/$N.x; do show $f; done""",
+    """export L="${L:-['console','wandb']}"; show a=1 && show $L 2>/dev/null c=3""",
 ]
 
 

@@ -1,6 +1,7 @@
 """Reads bash's words: quotes, escapes, and the three things that a dollar sign starts.
 
-shlex knows no expansions, and tree-sitter's grammar misreads forms that verl's own scripts use.
+shlex knows no expansions. tree-sitter-bash 0.25 misreads forms that launch scripts use: it splits the argument
+`$DIR/$NAME.parquet` in two without an error, and it cannot parse `${LOGGER:-['console','wandb']}`.
 """
 
 import re

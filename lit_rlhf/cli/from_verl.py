@@ -34,7 +34,7 @@ from lit_rlhf.cli import printable
 from lit_rlhf.errors import UsageError
 from lit_rlhf.history.secrets import without_known_keys
 from lit_rlhf.verl.conversion import Conversion, convert
-from lit_rlhf.verl.draft import Fate
+from lit_rlhf.verl.draft import KeyStatus
 from lit_rlhf.verl.launch import read_launch
 from lit_rlhf.verl.time_limit import time_limit
 
@@ -60,25 +60,25 @@ def run(arguments: list[str]) -> None:
 
     notes = [f"note: {note}" for note in (*launch.notes, *conversion.notes)]
     # What makes this run differ from verl's stays with the config.
-    differences = _account(conversion, Fate.UNSUPPORTED, Fate.UNRESOLVED, Fate.CHANGED)
+    differences = _lines_by_reason(conversion, KeyStatus.UNSUPPORTED, KeyStatus.UNRESOLVED, KeyStatus.CHANGED)
     for line in ("Written by lit-rlhf from-verl. A comment names the verl key behind each option.", *differences):
         print(f"# {printable(without_known_keys(line))}")
     print(conversion.config, end="")
 
-    total = len(conversion.carried) + len(conversion.fates)
+    total = len(conversion.carried) + len(conversion.statuses)
     summary = f"{len(conversion.carried)} of {total} keys carry over as they are."
-    for line in (*_account(conversion, Fate.NOT_NEEDED), *differences, *notes, summary):
+    for line in (*_lines_by_reason(conversion, KeyStatus.NOT_NEEDED), *differences, *notes, summary):
         print(printable(without_known_keys(line)), file=sys.stderr)
 
 
-def _account(conversion: Conversion, *fates: Fate) -> list[str]:
+def _lines_by_reason(conversion: Conversion, *statuses: KeyStatus) -> list[str]:
     """A line for each reason, with its keys."""
     keys = defaultdict(list)
-    for key, fate in conversion.fates.items():
-        keys[fate].append(key)
+    for key, status in conversion.statuses.items():
+        keys[status].append(key)
     return [
-        f"{fate.value}: {', '.join(names)}: {reason}"
-        for wanted in fates
-        for (fate, reason), names in keys.items()
-        if fate is wanted
+        f"{status.value}: {', '.join(names)}: {reason}"
+        for wanted in statuses
+        for (status, reason), names in keys.items()
+        if status is wanted
     ]

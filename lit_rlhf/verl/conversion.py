@@ -1,13 +1,13 @@
-"""From a launch's keys to a config, with an account of each key."""
+"""From a launch's keys to a config, with the status of each key."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from lit_rlhf.verl import corrections, learning, rollouts, running
 from lit_rlhf.verl.defaults import in_full
-from lit_rlhf.verl.draft import Draft, Fate
+from lit_rlhf.verl.draft import Draft, KeyStatus
 from lit_rlhf.verl.keys import Keys
-from lit_rlhf.verl.leftovers import explain
+from lit_rlhf.verl.unmapped_keys import explain
 
 _STEPS = (
     learning.carry_models,
@@ -33,8 +33,8 @@ _REQUIRED = {"model.path": "model.policy", "data.train_files": "data.train_files
 @dataclass(frozen=True)
 class Conversion:
     config: str  # YAML
-    carried: list[str]  # keys as the launch spelt them, as in `fates`
-    fates: dict[str, tuple[Fate, str]]  # of all the other keys, with reasons
+    carried: list[str]  # keys as the launch spelt them, as in `statuses`
+    statuses: dict[str, tuple[KeyStatus, str]]  # of all the other keys, with reasons
     notes: list[str]
 
 
@@ -45,15 +45,18 @@ def convert(overrides: Iterable[str]) -> Conversion:
         step(draft)
 
     carried = []
-    fates: dict[str, tuple[Fate, str]] = {}
+    statuses: dict[str, tuple[KeyStatus, str]] = {}
     for name, spellings in keys.spellings.items():
         if name in keys.unresolved:
-            fate = Fate.UNRESOLVED, f"{keys.unresolved[name]} is not known, so the key is left out. Add it as KEY=VALUE"
-        elif name in draft.carried and not draft.fate(name):
+            status = (
+                KeyStatus.UNRESOLVED,
+                f"{keys.unresolved[name]} is not known, so the key is left out. Add it as KEY=VALUE",
+            )
+        elif name in draft.carried and not draft.status(name):
             carried += spellings
             continue
         else:
-            fate = draft.fate(name) or explain(keys, name)
-        fates |= dict.fromkeys(spellings, fate)
+            status = draft.status(name) or explain(keys, name)
+        statuses |= dict.fromkeys(spellings, status)
     notes = [f"Set {option}: there is no {in_full(key)}." for key, option in _REQUIRED.items() if not keys[key]]
-    return Conversion(draft.render(), carried, fates, notes)
+    return Conversion(draft.render(), carried, statuses, notes)

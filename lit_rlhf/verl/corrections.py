@@ -3,7 +3,7 @@
 import math
 
 from lit_rlhf.errors import UsageError
-from lit_rlhf.verl.draft import Draft, Fate
+from lit_rlhf.verl.draft import Draft, KeyStatus
 
 _WEIGHTS, _REJECTION = "algorithm.rollout_correction.rollout_is", "algorithm.rollout_correction.rollout_rs"
 
@@ -23,13 +23,15 @@ def carry_weights(draft: Draft) -> None:
 
 def carry_rejection(draft: Draft) -> None:
     keys, threshold = draft.keys, f"{_REJECTION}_threshold"
-    draft.report(Fate.NOT_NEEDED, "no response is rejected", _REJECTION, threshold)
+    draft.report(KeyStatus.NOT_NEEDED, "no response is rejected", _REJECTION, threshold)
     if not keys[_REJECTION]:
         return
     tests, texts = ([part.strip() for part in (keys[key] or "").split(",")] for key in (_REJECTION, threshold))
     if not keys[threshold] or len(texts) not in (1, len(tests)):
         raise UsageError(f"{keys.spelling(_REJECTION)} needs one {keys.spelling(threshold)}, or one for each test.")
-    draft.report(Fate.CHANGED, "a rejected response still counts in the loss's denominator, and in the KL", _REJECTION)
+    draft.report(
+        KeyStatus.CHANGED, "a rejected response still counts in the loss's denominator, and in the KL", _REJECTION
+    )
     for test, text in zip(tests, texts * len(tests), strict=False):
         limits = _limits(draft, threshold, text)
         if test == "seq_mean_k1":
@@ -39,7 +41,7 @@ def carry_rejection(draft: Draft) -> None:
         elif test == "seq_mean_k3":
             draft.put("model.max_response_kl", limits[-1], _REJECTION, threshold)
         else:
-            draft.report(Fate.UNSUPPORTED, "only seq_mean_k1 and seq_mean_k3 carry over", _REJECTION, threshold)
+            draft.report(KeyStatus.UNSUPPORTED, "only seq_mean_k1 and seq_mean_k3 carry over", _REJECTION, threshold)
 
 
 def _limits(draft: Draft, key: str, text: str) -> list[float]:

@@ -1,4 +1,4 @@
-"""The config as it grows: each option with the keys that it came from, and each other key with its fate."""
+"""The config as it grows: each option with the keys that it came from, and each other key with its status."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ _ORDER = ("seed_everything", "ckpt_path", "checkpoint_every", "keep_checkpoints"
 _COMMENT_COLUMN = 40
 
 
-class Fate(Enum):
+class KeyStatus(Enum):
     UNSUPPORTED = "unsupported"
     UNRESOLVED = "unresolved"
     CHANGED = "changed"
@@ -32,7 +32,7 @@ class Draft:
     def __init__(self, keys: Keys) -> None:
         self.keys = keys
         self.carried: set[str] = set()
-        self._fates: dict[str, tuple[Fate, str]] = {}
+        self._statuses: dict[str, tuple[KeyStatus, str]] = {}
         self._tree: dict[str, Any] = {}
 
     def put(self, option: str, value: Any, *sources: str, remark: str = "") -> None:
@@ -45,7 +45,9 @@ class Draft:
             branch = branch.setdefault(parent, {})
         origin = ", ".join(map(self.keys.spelling, given)) or ("verl's default" if sources else "")
         if (shown := redacted(value)) != value:
-            self.report(Fate.CHANGED, "a key in its value stays out of the config, which is saved with the run", *given)
+            self.report(
+                KeyStatus.CHANGED, "a key in its value stays out of the config, which is saved with the run", *given
+            )
         branch[leaf] = _Option(shown, "; ".join(filter(None, (origin, remark))))
 
     def copy(self, option: str, key: str, always: bool = True) -> None:
@@ -58,16 +60,16 @@ class Draft:
         value = self.keys[key].lower()
         require_choice(self.keys.spelling(key), value, [*choices, *others])
         if value in others:
-            self.report(Fate.UNSUPPORTED, f"there is no {value} here, so the config has {choices[instead]}", key)
+            self.report(KeyStatus.UNSUPPORTED, f"there is no {value} here, so the config has {choices[instead]}", key)
         return choices[instead if value in others else value]
 
-    def report(self, fate: Fate, reason: str, *names: str) -> None:
-        """Give those of these keys that the launch has a fate. `NOT_NEEDED` holds only if no option takes them."""
-        self._fates |= {name: (fate, reason) for name in names if name in self.keys.spellings}
+    def report(self, status: KeyStatus, reason: str, *names: str) -> None:
+        """Give those of these keys that the launch has a status. `NOT_NEEDED` holds only if no option takes them."""
+        self._statuses |= {name: (status, reason) for name in names if name in self.keys.spellings}
 
-    def fate(self, name: str) -> tuple[Fate, str] | None:
-        fate = self._fates.get(name)
-        return None if fate and fate[0] is Fate.NOT_NEEDED and name in self.carried else fate
+    def status(self, name: str) -> tuple[KeyStatus, str] | None:
+        status = self._statuses.get(name)
+        return None if status and status[0] is KeyStatus.NOT_NEEDED and name in self.carried else status
 
     def render(self) -> str:
         sections = {name: self._tree[name] for name in _ORDER if name in self._tree}

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from lit_rlhf.errors import UsageError, first_line
 from lit_rlhf.history.files import read_text
-from lit_rlhf.verl.shell import Command, Walk, unknown_parts, without_unset
+from lit_rlhf.verl.shell import Command, Evaluator, unknown_parts, without_unset
 
 MAX_SCRIPT_MIB = 1
 OVERRIDE = re.compile(r"(?:\+{0,2}|(?P<removed>~))(?P<key>[A-Za-z_][\w.@/-]*)(?(removed)(?:=|$)|=)(?P<value>.*)", re.S)
@@ -48,7 +48,7 @@ def _read(name: str) -> str:
 
 
 def _from_script(text: str, name: str, arguments: list[str]) -> Launch:
-    walk = Walk(text, name, arguments, os.environ)
+    walk = Evaluator(text, name, arguments, os.environ)
     launches = [command for command in walk.commands if _is_launch(command)]
     if not launches:
         assumed = f" ({walk.notes[0].rstrip('.')})" if walk.notes else ""

@@ -1,7 +1,7 @@
 """The keys that decide what is learnt from a batch: algorithm, loss, KL penalty and optimizer."""
 
 from lit_rlhf.errors import UsageError, require_positive
-from lit_rlhf.verl.draft import Draft, Fate
+from lit_rlhf.verl.draft import Draft, KeyStatus
 
 CALLBACKS = "trainer.callbacks+[]"
 ALGORITHMS = {
@@ -42,10 +42,10 @@ def carry_models(draft: Draft) -> None:
         draft.copy("model.lora_alpha", "model.lora_alpha")
         if keys["model.target_modules"] not in (None, ["all-linear"]):
             draft.copy("model.lora_targets", "model.target_modules")
-        draft.report(Fate.NOT_NEEDED, "every linear layer gets an adapter by default", "model.target_modules")
+        draft.report(KeyStatus.NOT_NEEDED, "every linear layer gets an adapter by default", "model.target_modules")
     else:
         lora = ("model.lora_rank", "model.lora_alpha", "model.target_modules")
-        draft.report(Fate.NOT_NEEDED, "at rank 0 all weights train", *lora)
+        draft.report(KeyStatus.NOT_NEEDED, "at rank 0 all weights train", *lora)
 
 
 def carry_algorithm(draft: Draft) -> None:
@@ -68,15 +68,15 @@ def carry_algorithm(draft: Draft) -> None:
             draft.put("model.policy", keys["model.path"], "model.path", "critic.model.path")
     else:
         critics = [name for name in keys.given if name.startswith(("critic.", "trainer.critic_"))]
-        draft.report(Fate.NOT_NEEDED, f"{algorithm} has no critic", *critics)
-    draft.report(Fate.NOT_NEEDED, f"{algorithm} does not use it", "algorithm.gamma", "algorithm.lam", divides)
+        draft.report(KeyStatus.NOT_NEEDED, f"{algorithm} has no critic", *critics)
+    draft.report(KeyStatus.NOT_NEEDED, f"{algorithm} does not use it", "algorithm.gamma", "algorithm.lam", divides)
     _carry_gdpo(draft, algorithm)
 
 
 def _carry_gdpo(draft: Draft, algorithm: str) -> None:
     """verl's parts are keys that its one reward function returns."""
     keys, names, weights = draft.keys, "algorithm.gdpo_reward_keys", "algorithm.gdpo_reward_weights"
-    draft.report(Fate.NOT_NEEDED, "only gdpo uses it, with gdpo_reward_keys", names, weights)
+    draft.report(KeyStatus.NOT_NEEDED, "only gdpo uses it, with gdpo_reward_keys", names, weights)
     if algorithm != "gdpo" or not keys[names]:
         return
     factors, function = keys[weights] or [1.0] * len(keys[names]), keys["custom_reward_function.name"]
@@ -94,7 +94,7 @@ def carry_loss(draft: Draft) -> None:
     aggregation = draft.choose("actor.loss_agg_mode", ways, ("token-sum",), instead="seq-mean-token-sum")
     if loss in ("sapo", "gmpo"):
         draft.put("model.loss_aggregation", "seq-mean-token-mean", remark=f"verl always averages {loss} so")
-        draft.report(Fate.NOT_NEEDED, f"verl ignores it too under {loss}", "actor.loss_agg_mode")
+        draft.report(KeyStatus.NOT_NEEDED, f"verl ignores it too under {loss}", "actor.loss_agg_mode")
     else:
         draft.put("model.loss_aggregation", aggregation, "actor.loss_agg_mode")
     _carry_trust_region(draft, loss)
@@ -102,47 +102,53 @@ def carry_loss(draft: Draft) -> None:
     dual = ("actor.clip_ratio_c", "actor.use_dual_clip")
     if keys["actor.use_dual_clip"] and loss in ("ppo", "dppo_tv", "dppo_kl"):
         draft.put(f"{CALLBACKS}.DualClip.bound", keys["actor.clip_ratio_c"], *dual)
-    draft.report(Fate.NOT_NEEDED, "the config has no DualClip" if loss == "ppo" else f"{loss} has no dual clip", *dual)
+    draft.report(
+        KeyStatus.NOT_NEEDED, "the config has no DualClip" if loss == "ppo" else f"{loss} has no dual clip", *dual
+    )
     if keys["actor.entropy_coeff"] > 0:
         draft.copy(f"{CALLBACKS}.EntropyBonus.coef", "actor.entropy_coeff")
     elif keys["actor.entropy_coeff"] == 0:
-        draft.report(Fate.NOT_NEEDED, "there is no entropy bonus unless one is added", "actor.entropy_coeff")
+        draft.report(KeyStatus.NOT_NEEDED, "there is no entropy bonus unless one is added", "actor.entropy_coeff")
 
 
 def _carry_trust_region(draft: Draft, loss: str) -> None:
     keys, taus = draft.keys, ("actor.tau_pos", "actor.tau_neg")
     if loss == "sapo":
         draft.put("model.sapo_taus", [keys[tau] for tau in taus], *taus)
-        draft.report(Fate.NOT_NEEDED, "sapo has no clip", *(f"actor.clip_ratio{end}" for end in ("", "_low", "_high")))
+        draft.report(
+            KeyStatus.NOT_NEEDED, "sapo has no clip", *(f"actor.clip_ratio{end}" for end in ("", "_low", "_high"))
+        )
         return
     for side in ("low", "high"):
         key = f"actor.clip_ratio_{side}" if keys[f"actor.clip_ratio_{side}"] is not None else "actor.clip_ratio"
         # No ratio is below 0, so anything past 1 leaves the lower side open, as 1 does.
         draft.put(f"model.clip_{side}", min(keys[key], 1.0) if side == "low" else keys[key], key)
-    draft.report(Fate.NOT_NEEDED, "clip_ratio_low and clip_ratio_high override it", "actor.clip_ratio")
-    draft.report(Fate.NOT_NEEDED, "only sapo uses it", *taus)
+    draft.report(KeyStatus.NOT_NEEDED, "clip_ratio_low and clip_ratio_high override it", "actor.clip_ratio")
+    draft.report(KeyStatus.NOT_NEEDED, "only sapo uses it", *taus)
 
 
 def carry_kl(draft: Draft) -> None:
     keys, switches = draft.keys, ("actor.use_kl_loss", "algorithm.use_kl_in_reward")
     in_loss, in_reward = (keys[switch] for switch in switches)
     if in_reward and keys["algorithm.adv_estimator"].lower() == "gdpo":
-        draft.report(Fate.CHANGED, "verl's gdpo never reads the KL in the reward, so the config has none", switches[1])
+        draft.report(
+            KeyStatus.CHANGED, "verl's gdpo never reads the KL in the reward, so the config has none", switches[1]
+        )
         in_reward = False
     idle = "verl ignores it too without {}=True"
-    draft.report(Fate.NOT_NEEDED, idle.format(switches[0]), "actor.kl_loss_coef", "actor.kl_loss_type")
-    draft.report(Fate.NOT_NEEDED, idle.format(switches[1]), *_REWARD_KL, *_CONTROLLER)
+    draft.report(KeyStatus.NOT_NEEDED, idle.format(switches[0]), "actor.kl_loss_coef", "actor.kl_loss_type")
+    draft.report(KeyStatus.NOT_NEEDED, idle.format(switches[1]), *_REWARD_KL, *_CONTROLLER)
     if in_loss:
         draft.put("model.kl_in", "loss", *(switches[:1] if in_reward else switches))
         draft.copy("model.kl_coef", "actor.kl_loss_coef")
         estimator = draft.choose("actor.kl_loss_type", _IN_LOSS)
         if estimator == "k1":
             reason = "k1 pulls nowhere as a loss, so the config has k3+, which does"
-            draft.report(Fate.CHANGED, reason, "actor.kl_loss_type")
+            draft.report(KeyStatus.CHANGED, reason, "actor.kl_loss_type")
         draft.put("model.kl_estimator", "k3+" if estimator == "k1" else estimator, "actor.kl_loss_type")
         if in_reward:
             reason = "there is one KL penalty here, and the config has the one in the loss"
-            draft.report(Fate.UNSUPPORTED, reason, switches[1], *_REWARD_KL, *_CONTROLLER)
+            draft.report(KeyStatus.UNSUPPORTED, reason, switches[1], *_REWARD_KL, *_CONTROLLER)
     elif in_reward:
         draft.put("model.kl_in", "reward", *switches)
         draft.put("model.kl_estimator", draft.choose("algorithm.kl_penalty", _IN_REWARD), "algorithm.kl_penalty")
@@ -151,7 +157,7 @@ def carry_kl(draft: Draft) -> None:
             draft.put(f"{CALLBACKS}.AdaptiveKL.rule", "verl", "algorithm.kl_ctrl.type")
             draft.copy(f"{CALLBACKS}.AdaptiveKL.target", "algorithm.kl_ctrl.target_kl")
             draft.copy(f"{CALLBACKS}.AdaptiveKL.horizon", "algorithm.kl_ctrl.horizon")
-        draft.report(Fate.NOT_NEEDED, "verl ignores it too without algorithm.kl_ctrl.type=adaptive", *_CONTROLLER)
+        draft.report(KeyStatus.NOT_NEEDED, "verl ignores it too without algorithm.kl_ctrl.type=adaptive", *_CONTROLLER)
     else:
         draft.put("model.kl_coef", 0.0, *switches)
         draft.put("model.use_reference", False, *switches, remark="true gives kl/ref, for one more model's memory")
@@ -171,14 +177,14 @@ def carry_optimizer(draft: Draft) -> None:
 
     steps, share = "actor.optim.lr_warmup_steps", "actor.optim.lr_warmup_steps_ratio"
     total = keys["trainer.total_training_steps"]
-    draft.report(Fate.NOT_NEEDED, "it adds no warm-up", steps, share)
+    draft.report(KeyStatus.NOT_NEEDED, "it adds no warm-up", steps, share)
     if keys[steps] > 0:
         draft.copy("model.lr_warmup_iterations", steps)
     elif keys[share] and total:
         draft.put("model.lr_warmup_iterations", int(keys[share] * total), share, "trainer.total_training_steps")
     elif keys[share]:
         reason = f"set model.lr_warmup_iterations to {keys[share]:g} of the iterations, which `lit-rlhf check` counts"
-        draft.report(Fate.UNSUPPORTED, reason, share)
+        draft.report(KeyStatus.UNSUPPORTED, reason, share)
 
 
 def carry_updates(draft: Draft) -> None:
@@ -189,7 +195,9 @@ def carry_updates(draft: Draft) -> None:
     responses = f"{keys[batch] * keys['rollout.n'] / count:g} responses each"
     draft.put("model.mini_batches", count, mini, remark=responses)
     if keys[batch] % keys[mini]:
-        draft.report(Fate.CHANGED, f"it does not divide the {keys[batch]} prompts, so updates have {responses}", mini)
+        draft.report(
+            KeyStatus.CHANGED, f"it does not divide the {keys[batch]} prompts, so updates have {responses}", mini
+        )
     draft.copy("model.update_epochs", "actor.ppo_epochs")
 
     dynamic, tokens = "actor.use_dynamic_bsz", "actor.ppo_max_token_len_per_gpu"
@@ -200,5 +208,5 @@ def carry_updates(draft: Draft) -> None:
     elif rows := keys[each] or (keys[overall] and max(keys[overall] // keys.gpus, 1)):
         remark = f"{rows} responses of up to {longest} tokens"
         draft.put("model.micro_batch_tokens", rows * longest, each if keys[each] else overall, dynamic, remark=remark)
-    draft.report(Fate.NOT_NEEDED, "model.micro_batch_tokens sizes every pass", dynamic, tokens, each, overall)
+    draft.report(KeyStatus.NOT_NEEDED, "model.micro_batch_tokens sizes every pass", dynamic, tokens, each, overall)
     draft.copy("model.gradient_checkpointing", "model.enable_gradient_checkpointing")

@@ -1,7 +1,7 @@
 """The keys that decide what a batch holds: prompts, sampling and rewards."""
 
 from lit_rlhf.history.secrets import may_be_secret
-from lit_rlhf.verl.draft import Draft, Fate
+from lit_rlhf.verl.draft import Draft, KeyStatus
 
 _REWARDS = "data.rewards[]"
 _TRUNCATIONS = {"error": "refuse", "left": "cut_left", "right": "cut_right", "middle": "cut_middle"}
@@ -15,7 +15,7 @@ def carry_prompts(draft: Draft) -> None:
     draft.copy("data.val_files", "data.val_files")
     draft.copy("data.prompt_column", "data.prompt_key")
     if keys["data.image_key"] == "images":  # which is looked for anyway, and which text-only files lack
-        draft.report(Fate.NOT_NEEDED, "the column `images` is read by default", "data.image_key")
+        draft.report(KeyStatus.NOT_NEEDED, "the column `images` is read by default", "data.image_key")
     else:
         draft.copy("data.image_column", "data.image_key", always=False)
     draft.copy("data.prompts_per_iteration", "data.train_batch_size")
@@ -40,15 +40,17 @@ def carry_sampling(draft: Draft) -> None:
         draft.put("data.val_temperature", temperature, f"{val}.temperature", f"{val}.do_sample")
     if temperature:
         _carry_narrowing(draft, "data.val_", val)
-    draft.report(Fate.NOT_NEEDED, "validation is greedy", f"{val}.top_p", f"{val}.top_k")
+    draft.report(KeyStatus.NOT_NEEDED, "validation is greedy", f"{val}.top_p", f"{val}.top_k")
 
     enable, rounds = "algorithm.filter_groups.enable", "algorithm.filter_groups.max_num_gen_batches"
     if keys[enable]:
         extra = keys[rounds] - 1 if keys[rounds] > 0 else _UNBOUNDED_ROUNDS
         draft.put("data.resample_flat_groups", extra, enable, rounds, remark="rounds after the first")
         if keys[rounds] <= 0:
-            draft.report(Fate.CHANGED, f"an iteration samples at most {extra} more rounds, not without end", enable)
-    draft.report(Fate.NOT_NEEDED, "no groups are filtered", enable, rounds)
+            draft.report(
+                KeyStatus.CHANGED, f"an iteration samples at most {extra} more rounds, not without end", enable
+            )
+    draft.report(KeyStatus.NOT_NEEDED, "no groups are filtered", enable, rounds)
 
 
 def carry_rewards(draft: Draft) -> None:
@@ -62,7 +64,7 @@ def carry_rewards(draft: Draft) -> None:
         metric = "algorithm.filter_groups.metric"
         if keys["algorithm.filter_groups.enable"] and keys[metric] in ("acc", "score"):  # before the penalty
             draft.put("data.resample_by", name, metric)
-    draft.report(Fate.NOT_NEEDED, "there is no penalty without both `enable` and `len`", *shaping)
+    draft.report(KeyStatus.NOT_NEEDED, "there is no penalty without both `enable` and `len`", *shaping)
 
 
 def _carry_penalty_factor(draft: Draft, factor: str, is_built_in: bool) -> None:
@@ -79,8 +81,8 @@ def _carry_main_reward(draft: Draft) -> str:
     keys = draft.keys
     function = ("custom_reward_function.path", "custom_reward_function.name")
     model = ("reward_model.enable", "reward_model.model.path", "reward_model.model.trust_remote_code")
-    draft.report(Fate.NOT_NEEDED, "it takes both reward_model.enable=True and a path", *model)
-    draft.report(Fate.NOT_NEEDED, "there is no custom_reward_function.path", *function)
+    draft.report(KeyStatus.NOT_NEEDED, "it takes both reward_model.enable=True and a path", *model)
+    draft.report(KeyStatus.NOT_NEEDED, "there is no custom_reward_function.path", *function)
     if keys[function[0]]:
         home = keys[function[0]].removeprefix("file://")
         home = home.removeprefix("pkg://").replace("/", ".") if home.startswith("pkg://") else home
@@ -88,7 +90,7 @@ def _carry_main_reward(draft: Draft) -> str:
         _carry_mapping(draft, f"{_REWARDS}.FunctionReward.kwargs", "custom_reward_function.reward_kwargs")
         if keys[model[0]]:
             reason = "the function alone scores, and gets no model to call. Add a ClassifierReward or a JudgeReward"
-            draft.report(Fate.UNSUPPORTED, reason, *model)
+            draft.report(KeyStatus.UNSUPPORTED, reason, *model)
         return str(keys[function[1]])
     if keys[model[0]] and keys[model[1]]:
         draft.put(f"{_REWARDS}.ClassifierReward.model", keys[model[1]], *model[:2])
@@ -109,7 +111,7 @@ def _carry_mapping(draft: Draft, option: str, prefix: str) -> None:
     for name, value in draft.keys.under(prefix).items():
         if may_be_secret(name):
             reason = f"{name} stays out of the config, which is saved with the run. Read it from the environment"
-            draft.report(Fate.UNSUPPORTED, reason, prefix, f"{prefix}.{name}")
+            draft.report(KeyStatus.UNSUPPORTED, reason, prefix, f"{prefix}.{name}")
         elif "." not in name:
             mapping[name] = value
     if mapping:

@@ -1,6 +1,6 @@
 """The keys that decide where and how long it runs: engine, devices, schedule, checkpoints and loggers."""
 
-from lit_rlhf.verl.draft import Draft, Fate
+from lit_rlhf.verl.draft import Draft, KeyStatus
 
 _ENGINE, _STRATEGY, _LOGGERS = "data.engine.VLLMEngine", "trainer.strategy.ShardedStrategy", "trainer.logger+[]"
 _VLLM_OPTIONS = (
@@ -20,21 +20,21 @@ def carry_engine(draft: Draft) -> None:
     sizes = ("gpu_memory_utilization", "tensor_model_parallel_size", "dtype", "free_cache_engine")
     tuning = [f"rollout.{option}" for option in (*sizes, *_VLLM_OPTIONS)]
     offloads = any(keys[key] for key in _BETWEEN_PHASES)
-    draft.report(Fate.NOT_NEEDED, "nothing is offloaded unless that is asked for", *_BETWEEN_PHASES)
+    draft.report(KeyStatus.NOT_NEEDED, "nothing is offloaded unless that is asked for", *_BETWEEN_PHASES)
     if keys[name] in ("hf", "naive"):
         draft.put("data.engine", "TorchEngine", name)
-        draft.report(Fate.NOT_NEEDED, "it concerns vLLM, and the engine is TorchEngine", *tuning, *_BETWEEN_PHASES)
+        draft.report(KeyStatus.NOT_NEEDED, "it concerns vLLM, and the engine is TorchEngine", *tuning, *_BETWEEN_PHASES)
         return
     if not (keys[name] or offloads or any(key in keys.given for key in tuning)):
         return
     if keys[name] not in (None, "vllm"):
-        draft.report(Fate.CHANGED, f"vLLM samples in place of {keys[name]}", name)
+        draft.report(KeyStatus.CHANGED, f"vLLM samples in place of {keys[name]}", name)
     draft.put(f"{_ENGINE}.gpu_memory_utilization", keys["rollout.gpu_memory_utilization"], name, tuning[0])
     draft.copy(f"{_ENGINE}.tensor_parallel_size", "rollout.tensor_model_parallel_size")
     draft.copy(f"{_ENGINE}.dtype", "rollout.dtype")
     draft.copy(f"{_ENGINE}.sleep", "rollout.free_cache_engine")
     if offloads and keys["rollout.free_cache_engine"] is False:
-        draft.report(Fate.UNSUPPORTED, "offload_trainer needs free_cache_engine=True", *_BETWEEN_PHASES)
+        draft.report(KeyStatus.UNSUPPORTED, "offload_trainer needs free_cache_engine=True", *_BETWEEN_PHASES)
     elif offloads:
         draft.put(f"{_ENGINE}.offload_trainer", True, *_BETWEEN_PHASES)
     for option in _VLLM_OPTIONS:
@@ -48,9 +48,9 @@ def carry_devices(draft: Draft) -> None:
     dtype = "actor.fsdp_config.dtype"
     draft.put("trainer.precision", draft.choose(dtype, _PRECISIONS, ("float16", "fp16"), instead="bfloat16"), dtype)
     if (keys["actor.strategy"] or "fsdp") in ("fsdp", "fsdp2"):
-        draft.report(Fate.NOT_NEEDED, "more than one process always means FSDP2", "actor.strategy")
+        draft.report(KeyStatus.NOT_NEEDED, "more than one process always means FSDP2", "actor.strategy")
     else:
-        draft.report(Fate.CHANGED, f"FSDP2 trains in place of {keys['actor.strategy']}", "actor.strategy")
+        draft.report(KeyStatus.CHANGED, f"FSDP2 trains in place of {keys['actor.strategy']}", "actor.strategy")
 
     tensor, sequence = "actor.megatron.tensor_model_parallel_size", "actor.ulysses_sequence_parallel_size"
     shard, offload = "actor.fsdp_config.fsdp_size", "actor.fsdp_config.offload_policy"
@@ -65,7 +65,7 @@ def carry_devices(draft: Draft) -> None:
     ):
         if is_wanted:
             draft.copy(f"{_STRATEGY}.{option}", key)
-        draft.report(Fate.NOT_NEEDED, f"that is the default of the strategy's {option}", key)
+        draft.report(KeyStatus.NOT_NEEDED, f"that is the default of the strategy's {option}", key)
 
 
 def carry_routing_replay(draft: Draft) -> None:
@@ -73,7 +73,7 @@ def carry_routing_replay(draft: Draft) -> None:
     if mode in draft.keys.given:
         choice = draft.choose(mode, {"disabled": "none", "r2": "trainer", "r3": "sampler"})
         draft.put("model.routing_replay", choice, mode, *[asks_engine] * (choice == "sampler"))
-    draft.report(Fate.NOT_NEEDED, "the engine is asked for its experts when router_replay.mode is R3", asks_engine)
+    draft.report(KeyStatus.NOT_NEEDED, "the engine is asked for its experts when router_replay.mode is R3", asks_engine)
 
 
 def carry_schedule(draft: Draft) -> None:
@@ -104,7 +104,7 @@ def carry_outputs(draft: Draft) -> None:
     if folder and keys[resume] == "auto":
         draft.put("ckpt_path", "last", resume)
     if keys[resume] in ("auto", "disable"):
-        draft.report(Fate.NOT_NEEDED, "a run starts afresh unless it has a run folder and ckpt_path", resume)
+        draft.report(KeyStatus.NOT_NEEDED, "a run starts afresh unless it has a run folder and ckpt_path", resume)
 
     loggers = keys["trainer.logger"] or []
     if "wandb" in loggers:
@@ -112,8 +112,8 @@ def carry_outputs(draft: Draft) -> None:
         draft.copy(f"{_LOGGERS}.WandbLogger.name", experiment)
     if "tensorboard" in loggers:
         draft.put(f"{_LOGGERS}.TensorBoardLogger", None, "trainer.logger")
-    draft.report(Fate.NOT_NEEDED, "the terminal and metrics.csv always get the metrics", "trainer.logger")
+    draft.report(KeyStatus.NOT_NEEDED, "the terminal and metrics.csv always get the metrics", "trainer.logger")
     if others := [str(logger) for logger in loggers if logger not in ("console", "file", "wandb", "tensorboard")]:
         reason = f"{', '.join(others)} is left out. trainer.logger takes any of Lightning's loggers"
-        draft.report(Fate.UNSUPPORTED, reason, "trainer.logger")
-    draft.report(Fate.NOT_NEEDED, "it would name the run folder or a wandb run", *names)
+        draft.report(KeyStatus.UNSUPPORTED, reason, "trainer.logger")
+    draft.report(KeyStatus.NOT_NEEDED, "it would name the run folder or a wandb run", *names)

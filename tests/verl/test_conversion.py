@@ -7,7 +7,7 @@ from lit_rlhf.errors import UsageError
 from lit_rlhf.verl import learning
 from lit_rlhf.verl.conversion import convert
 from lit_rlhf.verl.defaults import DEFAULTS, in_full
-from lit_rlhf.verl.draft import Fate
+from lit_rlhf.verl.draft import KeyStatus
 from lit_rlhf.verl.values import parse_value
 
 ACTOR, ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
@@ -169,37 +169,37 @@ def test_a_keys_meaning_carries_over(command, expected):
 
 
 @pytest.mark.parametrize(
-    ("command", "fate", "reason"),
+    ("command", "status", "reason"),
     [
-        ("algorithm.kl_ctrl.kl_coef=0.1", Fate.NOT_NEEDED, "verl ignores it too"),
-        ("algorithm=grpo critic.optim.lr=1", Fate.NOT_NEEDED, "no critic"),
-        ("critic.grad_clip=1.0", Fate.NOT_NEEDED, "shares the actor's"),
-        ("critic.grad_clip=2.0", Fate.UNSUPPORTED, "which is 1.0"),
-        ("actor.use_kl_loss=True algorithm.use_kl_in_reward=True", Fate.UNSUPPORTED, "one KL penalty"),
-        ("actor.use_kl_loss=True actor.kl_loss_type=kl", Fate.CHANGED, "k3+"),
-        ("algorithm.adv_estimator=gpg", Fate.UNSUPPORTED, "has grpo"),
-        ("actor.policy_loss.loss_mode=kl_cov", Fate.UNSUPPORTED, "has ppo"),
-        ("algorithm=gdpo algorithm.use_kl_in_reward=True", Fate.CHANGED, "never reads the KL"),
-        (f"{REJECTION}_threshold=2 {REJECTION}=token_k2", Fate.UNSUPPORTED, "only seq_mean_k1"),
-        ("actor.megatron.virtual_pipeline_model_parallel_size=2", Fate.UNSUPPORTED, "not interleaved"),
-        ("actor.megatron.virtual_pipeline_model_parallel_size=1", Fate.NOT_NEEDED, "switched off"),
-        ("ref.megatron.pipeline_model_parallel_size=2", Fate.NOT_NEEDED, "as the actor is"),
-        ("ref.megatron.expert_model_parallel_size=8", Fate.NOT_NEEDED, "as the actor is"),
-        ("actor.megatron.expert_tensor_parallel_size=2", Fate.UNSUPPORTED, "never split"),
-        ("actor.megatron.expert_tensor_parallel_size=1", Fate.NOT_NEEDED, "switched off"),
-        ("rollout.enable_rollout_routing_replay=True", Fate.NOT_NEEDED, "R3"),
-        ("rollout.multi_turn.enable=True", Fate.UNSUPPORTED, "rollout_function"),
-        ("rollout.name=sglang", Fate.CHANGED, "vLLM samples"),
-        ("data.train_batch_size=8 actor.ppo_mini_batch_size=3", Fate.CHANGED, "4 responses each"),
-        ("actor.optim.lr_warmup_steps_ratio=0.1", Fate.UNSUPPORTED, "lr_warmup_iterations"),
-        ("trainer.logger=[wandb,mlflow]", Fate.UNSUPPORTED, "mlflow is left out"),
-        ("data.train_batchsize=3", Fate.UNSUPPORTED, "Did you mean 'data.train_batch_size'?"),
-        ("data.seed=${oc.env:SEED}", Fate.UNRESOLVED, "oc.env"),
+        ("algorithm.kl_ctrl.kl_coef=0.1", KeyStatus.NOT_NEEDED, "verl ignores it too"),
+        ("algorithm=grpo critic.optim.lr=1", KeyStatus.NOT_NEEDED, "no critic"),
+        ("critic.grad_clip=1.0", KeyStatus.NOT_NEEDED, "shares the actor's"),
+        ("critic.grad_clip=2.0", KeyStatus.UNSUPPORTED, "which is 1.0"),
+        ("actor.use_kl_loss=True algorithm.use_kl_in_reward=True", KeyStatus.UNSUPPORTED, "one KL penalty"),
+        ("actor.use_kl_loss=True actor.kl_loss_type=kl", KeyStatus.CHANGED, "k3+"),
+        ("algorithm.adv_estimator=gpg", KeyStatus.UNSUPPORTED, "has grpo"),
+        ("actor.policy_loss.loss_mode=kl_cov", KeyStatus.UNSUPPORTED, "has ppo"),
+        ("algorithm=gdpo algorithm.use_kl_in_reward=True", KeyStatus.CHANGED, "never reads the KL"),
+        (f"{REJECTION}_threshold=2 {REJECTION}=token_k2", KeyStatus.UNSUPPORTED, "only seq_mean_k1"),
+        ("actor.megatron.virtual_pipeline_model_parallel_size=2", KeyStatus.UNSUPPORTED, "not interleaved"),
+        ("actor.megatron.virtual_pipeline_model_parallel_size=1", KeyStatus.NOT_NEEDED, "switched off"),
+        ("ref.megatron.pipeline_model_parallel_size=2", KeyStatus.NOT_NEEDED, "as the actor is"),
+        ("ref.megatron.expert_model_parallel_size=8", KeyStatus.NOT_NEEDED, "as the actor is"),
+        ("actor.megatron.expert_tensor_parallel_size=2", KeyStatus.UNSUPPORTED, "never split"),
+        ("actor.megatron.expert_tensor_parallel_size=1", KeyStatus.NOT_NEEDED, "switched off"),
+        ("rollout.enable_rollout_routing_replay=True", KeyStatus.NOT_NEEDED, "R3"),
+        ("rollout.multi_turn.enable=True", KeyStatus.UNSUPPORTED, "rollout_function"),
+        ("rollout.name=sglang", KeyStatus.CHANGED, "vLLM samples"),
+        ("data.train_batch_size=8 actor.ppo_mini_batch_size=3", KeyStatus.CHANGED, "4 responses each"),
+        ("actor.optim.lr_warmup_steps_ratio=0.1", KeyStatus.UNSUPPORTED, "lr_warmup_iterations"),
+        ("trainer.logger=[wandb,mlflow]", KeyStatus.UNSUPPORTED, "mlflow is left out"),
+        ("data.train_batchsize=3", KeyStatus.UNSUPPORTED, "Did you mean 'data.train_batch_size'?"),
+        ("data.seed=${oc.env:SEED}", KeyStatus.UNRESOLVED, "oc.env"),
     ],
 )
-def test_a_key_that_does_not_carry_over_gets_its_reason(command, fate, reason):
-    found = convert(command.split()).fates[command.split()[-1].partition("=")[0]]
-    assert found[0] is fate and reason in found[1]
+def test_a_key_that_does_not_carry_over_gets_its_reason(command, status, reason):
+    found = convert(command.split()).statuses[command.split()[-1].partition("=")[0]]
+    assert found[0] is status and reason in found[1]
 
 
 @pytest.mark.parametrize("context", ["", "algorithm=grpo actor.use_kl_loss=True rollout.name=hf"])
@@ -216,7 +216,7 @@ def test_every_known_key_changes_the_config_or_is_reported(context):
             if in_full(name) in result.carried:
                 assert result.config != plain and in_full(name) in result.config
             else:
-                assert "not known" not in result.fates[in_full(name)][1], name
+                assert "not known" not in result.statuses[in_full(name)][1], name
 
 
 def test_our_names_exist():

@@ -9,7 +9,7 @@ import pytest
 
 from lit_rlhf.errors import UsageError
 from lit_rlhf.verl.launch import read_launch
-from lit_rlhf.verl.shell import Walk
+from lit_rlhf.verl.shell import Evaluator
 
 ENVIRONMENT = {"HOME": "/home/me", "SET": "from outside", "EMPTY": ""}
 # Each ends by calling `show`.
@@ -54,7 +54,7 @@ def test_it_reads_a_script_as_bash_runs_it(script):
     )
     expected = [line.split("\1")[:-1] for line in ran.stdout.splitlines()]
 
-    commands = Walk(script, "run.sh", arguments, ENVIRONMENT).commands
+    commands = Evaluator(script, "run.sh", arguments, ENVIRONMENT).commands
 
     assert expected and not ran.stderr
     assert [command.arguments[1:] for command in commands if command.arguments[0] == "show"] == expected

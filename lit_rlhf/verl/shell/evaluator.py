@@ -48,7 +48,7 @@ class _Leave(Exception):
         self.way, self.status = way, status
 
 
-class Walk:
+class Evaluator:
     """After construction, `commands` is what the script would run, and `notes` what had to be assumed."""
 
     def __init__(self, text: str, name: str, arguments: Sequence[str], environment: Mapping[str, str]) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from lit_rlhf.errors import suggest
 from lit_rlhf.verl.defaults import DEFAULTS, in_full
-from lit_rlhf.verl.draft import Fate
+from lit_rlhf.verl.draft import KeyStatus
 from lit_rlhf.verl.keys import Keys
 
 # Each pattern is searched for in the key, less `actor_rollout_ref.`. The first that is found decides.
@@ -73,23 +73,23 @@ _FIXED = {"data.reward_fn_key": "data_source", "rollout.do_sample": True, "train
 _FIXED |= {f"{network}.optim.optimizer": "AdamW" for network in ("actor", "critic")}
 
 
-def explain(keys: Keys, name: str) -> tuple[Fate, str]:
+def explain(keys: Keys, name: str) -> tuple[KeyStatus, str]:
     value = keys.given[name]
     if name in _FIXED:
-        fate = Fate.NOT_NEEDED if value == _FIXED[name] else Fate.UNSUPPORTED
-        return fate, f"it is always {_FIXED[name]}"
+        status = KeyStatus.NOT_NEEDED if value == _FIXED[name] else KeyStatus.UNSUPPORTED
+        return status, f"it is always {_FIXED[name]}"
     if reason := _find(_FEATURES, name):
-        return (Fate.NOT_NEEDED, "it is switched off") if _is_off(name, value) else (Fate.UNSUPPORTED, reason)
+        return (KeyStatus.NOT_NEEDED, "it is switched off") if _is_off(name, value) else (KeyStatus.UNSUPPORTED, reason)
     if reason := _find(_NOT_NEEDED, name):
-        return Fate.NOT_NEEDED, reason
+        return KeyStatus.NOT_NEEDED, reason
     twin = re.sub(r"^critic\.(?=model\.)", "", name).replace("critic.", "actor.")
     if twin != name and twin in DEFAULTS:
         if value == keys[twin]:
-            return Fate.NOT_NEEDED, "the critic shares the actor's setting"
-        return Fate.UNSUPPORTED, f"the critic shares the actor's setting, which is {keys[twin]}"
+            return KeyStatus.NOT_NEEDED, "the critic shares the actor's setting"
+        return KeyStatus.UNSUPPORTED, f"the critic shares the actor's setting, which is {keys[twin]}"
     if value is None:
-        return Fate.NOT_NEEDED, "it is null"
-    return Fate.UNSUPPORTED, f"the key is not known.{suggest(keys.spellings[name][0], map(in_full, DEFAULTS))}"
+        return KeyStatus.NOT_NEEDED, "it is null"
+    return KeyStatus.UNSUPPORTED, f"the key is not known.{suggest(keys.spellings[name][0], map(in_full, DEFAULTS))}"
 
 
 def _find(reasons: dict[str, str], name: str) -> str | None:

@@ -9,7 +9,7 @@ from lit_rlhf.cli import printable
 from lit_rlhf.cli.log_options import say
 from lit_rlhf.errors import warn
 from lit_rlhf.events import Event
-from lit_rlhf.history.onset import RestorePoint, restore_point
+from lit_rlhf.history.restore_point import RestorePoint, restore_point
 from lit_rlhf.history.run import Run
 
 

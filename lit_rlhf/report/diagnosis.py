@@ -17,14 +17,14 @@ from statistics import median
 
 from lit_rlhf.conditions.metric_names import DIVERSITY, ENGINE_KL, ENTROPY, KL, KL_COEF, SCORE, TASK_SCORE, VALIDATION
 from lit_rlhf.events import Event
-from lit_rlhf.history.onset import restore_point
+from lit_rlhf.history.restore_point import restore_point
 from lit_rlhf.history.run import Run
 from lit_rlhf.logs.options import in_their_options
 from lit_rlhf.report.course import EDGE, Course
 from lit_rlhf.report.event_summary import told_events
-from lit_rlhf.report.falls import Fall, find_fall, leading_with
 from lit_rlhf.report.faults import FAR_KL, LOW_ENTROPY, Faults
 from lit_rlhf.report.findings import Finding, is_steered, more_penalty, movements, scaled_rate
+from lit_rlhf.report.score_drop import ScoreDrop, find_score_drop, leading_with
 from lit_rlhf.report.supervised import supervised_findings
 from lit_rlhf.report.words import counted, number, sentence
 
@@ -39,7 +39,7 @@ class Diagnosis:
     others: list[Finding]  # further faults, often the first one's effects
     notes: list[str]
     kept: Course  # the iterations whose learning the policy holds
-    fall: Fall | None = None
+    drop: ScoreDrop | None = None
 
 
 def diagnose(run: Run) -> Diagnosis:
@@ -51,17 +51,17 @@ def diagnose(run: Run) -> Diagnosis:
     findings = faults.find() if is_rl else supervised_findings(run, course)
     verdict, *others = findings or [_without_fault(run, course, rollbacks)]
 
-    notes, fall = told_events(run), find_fall(course)
-    if fall and verdict.tone == "good":
-        notes.append(f"{fall.sentence} It has not come back.")
-    elif fall:
-        verdict = leading_with(fall, verdict, course)
+    notes, drop = told_events(run), find_score_drop(course)
+    if drop and verdict.tone == "good":
+        notes.append(f"{drop.sentence} It has not come back.")
+    elif drop:
+        verdict = leading_with(drop, verdict, course)
     if verdict.tone == "good" and is_rl:
         notes += _caveats(course, faults)
     if run.log:
-        verdict = replace(verdict, advice=_for_its_trainer(run, course, verdict, has_fault=bool(findings or fall)))
+        verdict = replace(verdict, advice=_for_its_trainer(run, course, verdict, has_fault=bool(findings or drop)))
         notes = [in_their_options(note, run.trainer) for note in notes]
-    return Diagnosis(verdict, others, notes, Course(run.history, run.events) if run.stop else course, fall)
+    return Diagnosis(verdict, others, notes, Course(run.history, run.events) if run.stop else course, drop)
 
 
 def _for_its_trainer(run: Run, course: Course, verdict: Finding, has_fault: bool) -> list[str]:

@@ -32,10 +32,10 @@ class Figure:
 
 
 def figures(diagnosis: Diagnosis) -> list[Figure]:
-    """From before a fall to after it, if the run has one; else from its start to the weights that it ended with."""
-    kept, fall = diagnosis.kept, diagnosis.fall
-    if fall and diagnosis.verdict.tone != "good":
-        changes = ({fall.metric: fall.change} | fall.moved).items()
+    """From before a drop to after it, if the run has one; else from its start to the weights that it ended with."""
+    kept, drop = diagnosis.kept, diagnosis.drop
+    if drop and diagnosis.verdict.tone != "good":
+        changes = ({drop.metric: drop.change} | drop.moved).items()
         return [_figure(NAMES[metric], change) for metric, change in changes if metric in NAMES][:MOST_FIGURES]
     shown = {metric: kept.change(metric) for metric in USUAL if len(kept.values(metric)) > 1}
     return [_figure(USUAL[metric], change, with_start=metric != KL) for metric, change in shown.items()]

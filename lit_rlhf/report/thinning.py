@@ -2,7 +2,7 @@
 
 In a run of more than 5,000 iterations, the conditions are replayed on the first 200, the last 1,000, about 2,000 evenly
 spaced ones, up to 500 validations, and the 150 around each main metric's two sharpest moves. So an alarm that passed
-may be missed. Falls and curves use every iteration.
+may be missed. Score drops and curves use every iteration.
 """
 
 import heapq

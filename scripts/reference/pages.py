@@ -136,7 +136,7 @@ def _diagnoses() -> Iterator[str]:
     yield "\n".join("- " + description(fault).replace("\n\n", " ") for fault in (*causes, *effects))
     yield joined("## Other verdicts", description(diagnosis._without_fault))
     yield joined("## SFT, reward models and DPO", details("report.supervised"))
-    yield joined("## Falls", details("report.falls"))
+    yield joined("## Falls", details("report.score_drop"))
     yield joined("## Long runs", details("report.thinning"))
     yield joined("## The page", details("report.page"))
 
@@ -162,7 +162,7 @@ def _logs() -> Iterator[str]:
     yield from _sections(
         ("Formats", "logs.formats"),
         ("Steps and restarts", "logs.restarts"),
-        ("The last healthy step", "history.onset"),
+        ("The last healthy step", "history.restore_point"),
         ("Names", "logs.trainers"),
     )
     known = {

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from lit_rlhf.callbacks import recommended
-from lit_rlhf.history.onset import last_healthy_step
+from lit_rlhf.history.restore_point import last_healthy_step
 from lit_rlhf.history.run import read_run
 from lit_rlhf.report.diagnosis import diagnose
 from tests.logs.writers import event_file, made_up, trl_console, trl_state, verl_console, verl_file

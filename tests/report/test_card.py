@@ -1,4 +1,4 @@
-"""What the top of the page says: the fall, the events that matter, and the weights that were delivered."""
+"""What the top of the page says: the drop, the events that matter, and the weights that were delivered."""
 
 import csv
 import re
@@ -13,8 +13,8 @@ from lit_rlhf.report.course import Course
 from lit_rlhf.report.delivery import delivered, record_delivery
 from lit_rlhf.report.diagnosis import diagnose
 from lit_rlhf.report.event_summary import notable
-from lit_rlhf.report.falls import find_fall
 from lit_rlhf.report.figures import figures
+from lit_rlhf.report.score_drop import find_score_drop
 from tests.report.made_up import history, line, rollback, towards, write_run
 
 
@@ -43,14 +43,14 @@ def test_a_run_that_rose_and_fell_is_headed_by_its_fall_and_by_what_moved_with_i
 def test_a_fall_is_placed_wherever_it_comes_and_noise_makes_none(first_bad):
     score = cliff(lambda _: 0.9, 0.1, (first_bad - 1.5) / 199)
     for seed in range(20):
-        assert find_fall(Course(history({"reward/score": score}, 200, seed), [])).first_bad == first_bad
-        assert find_fall(Course(history({"reward/score": 0.05}, first_bad + 10, seed), [])) is None
+        assert find_score_drop(Course(history({"reward/score": score}, 200, seed), [])).first_bad == first_bad
+        assert find_score_drop(Course(history({"reward/score": 0.05}, first_bad + 10, seed), [])) is None
 
 
 def test_a_dip_that_was_made_good_or_undone_is_no_fall():
     dip = history({"reward/score": lambda share: 0.1 if 0.4 < share < 0.5 else 0.8}, 200)
-    assert find_fall(Course(dip, [])) is None
-    assert find_fall(Course(dip[:100], [])) and find_fall(Course(dip[:100], [rollback(100, to=75)])) is None
+    assert find_score_drop(Course(dip, [])) is None
+    assert find_score_drop(Course(dip[:100], [])) and find_score_drop(Course(dip[:100], [rollback(100, to=75)])) is None
 
 
 def test_a_validation_loss_that_turned_is_not_shown_as_a_gain():
@@ -64,9 +64,9 @@ def test_published_collapses_are_placed_between_their_last_good_step_and_the_los
     folder = shared / "runs/public"
     for row in csv.DictReader((folder / "index.csv").read_text().splitlines()):
         if row["label"] in ("collapsed", "healthy"):
-            fall = find_fall(Course(read_run(folder / row["file"]).history, []))
-            assert (fall is None) == (row["label"] == "healthy"), row["file"]
-            assert not fall or int(row["last_good_step"]) - 1 <= fall.first_bad <= int(row["half_gain_lost_step"])
+            drop = find_score_drop(Course(read_run(folder / row["file"]).history, []))
+            assert (drop is None) == (row["label"] == "healthy"), row["file"]
+            assert not drop or int(row["last_good_step"]) - 1 <= drop.first_bad <= int(row["half_gain_lost_step"])
 
 
 def test_a_long_run_is_judged_on_a_part_that_holds_its_brief_trouble():

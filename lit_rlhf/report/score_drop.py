@@ -1,9 +1,9 @@
-"""Where a run lost what it had gained, and what else moved then. Its start and its end alone would hide both.
+"""Describes a run's largest lasting drop in score, and what else moved then. Its start and end would hide both.
 
-If the run lost what it had gained, the report leads with that fall, its first bad iteration, and the metrics that moved
-with it. A fall is one of 20% in the training score or in task/score, or of 15% in validation, that noise does not
+If the run lost what it had gained, the report leads with that drop, its first bad iteration, and the metrics that moved
+with it. A drop is one of 20% in the training score or in task/score, or of 15% in validation, that noise does not
 explain and that was not made good. For a loss, it is a rise of 20%, or of 2% in validation. The first bad iteration is
-the one from which the values stay a third of the way down, on the whole. A fall describes the run, and changes no
+the one from which the values stay a third of the way down, on the whole. A drop describes the run, and changes no
 verdict.
 """
 
@@ -20,19 +20,19 @@ from lit_rlhf.report.course import Change, Course, Series, series
 from lit_rlhf.report.findings import SUBJECTS, UNITS, Finding, movements
 from lit_rlhf.report.words import listed, number
 
-# The measures of a run, the most telling first. Each has the share of its best that counts as a fall.
+# The measures of a run, the most telling first. Each has the share of its best that counts as a drop.
 LEAST_FALL = {SCORE: 0.2, TASK_SCORE: 0.2, VALIDATION: 0.15, LOSS: 0.2, VALIDATION_LOSS: 0.02}
-LOSSES = (LOSS, VALIDATION_LOSS)  # whose fall is a rise
+LOSSES = (LOSS, VALIDATION_LOSS)  # whose drop is a rise
 SIGMAS = 3.0
-WIDEST, NARROW = 20, (5, 2)  # readings in a mean. The narrow ones see a fall at a run's very start or end
-BAD = 1 / 3  # the share of the fall from which a reading is bad
+WIDEST, NARROW = 20, (5, 2)  # readings in a mean. The narrow ones see a drop at a run's very start or end
+BAD = 1 / 3  # the share of the drop from which a reading is bad
 MOST = 0.8  # of a move
 LEAST_MOVE, STEADY = 0.3, 0.1  # shares of another metric's size
 LEAST_READINGS, MOST_MOVES = 5, 5
 
 
 @dataclass(frozen=True)
-class Fall:
+class ScoreDrop:
     metric: str
     first_bad: int  # the iteration
     change: Change  # from before it to after it
@@ -47,7 +47,7 @@ class Fall:
         return f"{SUBJECTS[self.metric]} {way} {how_far}, and its first bad {first} {self.first_bad:,}."
 
 
-def find_fall(course: Course) -> Fall | None:
+def find_score_drop(course: Course) -> ScoreDrop | None:
     """The deepest one of the first measure that has one, unless it was made good."""
     for metric in LEAST_FALL:
         rows = next((rows for rows in reversed(course.stretches(metric)) if rows), []) if course.values(metric) else []
@@ -66,25 +66,25 @@ def find_fall(course: Course) -> Fall | None:
     return None
 
 
-def leading_with(fall: Fall, finding: Finding, course: Course) -> Finding:
-    """The finding, with the fall in place of the sentences that go straight from the start to the end."""
-    evidence = [f"{SUBJECTS[name]} went {_from_to(name, each)} {_when(each)}." for name, each in fall.moved.items()]
-    if fall.steady:
-        evidence.append(f"{listed([f'`{name}`' for name in fall.steady])} stayed within {STEADY:.0%} then.")
-    whole = course.change(fall.metric)
-    ends = f"{SUBJECTS[fall.metric]} began at {number(whole.start)} and ended at {number(whole.end)}."
-    replaced = movements(course, fall.metric, *fall.moved)
+def leading_with(drop: ScoreDrop, finding: Finding, course: Course) -> Finding:
+    """The finding, with the drop in place of the sentences that go straight from the start to the end."""
+    evidence = [f"{SUBJECTS[name]} went {_from_to(name, each)} {_when(each)}." for name, each in drop.moved.items()]
+    if drop.steady:
+        evidence.append(f"{listed([f'`{name}`' for name in drop.steady])} stayed within {STEADY:.0%} then.")
+    whole = course.change(drop.metric)
+    ends = f"{SUBJECTS[drop.metric]} began at {number(whole.start)} and ended at {number(whole.end)}."
+    replaced = movements(course, drop.metric, *drop.moved)
     return replace(
         finding,
-        summary=f"{fall.sentence} {finding.summary}",
+        summary=f"{drop.sentence} {finding.summary}",
         evidence=[*evidence, *(line for line in finding.evidence if line not in replaced), ends],
-        since=min(fall.first_bad, finding.since or fall.first_bad),
+        since=min(drop.first_bad, finding.since or drop.first_bad),
     )
 
 
 def _deepest(
     metric: str, readings: Series, width: int, error: float | None = None, for_good: bool = False
-) -> Fall | None:
+) -> ScoreDrop | None:
     """By the means of `width` readings. `error` is one reading's, where logged. `for_good` allows no return at all."""
     gains = [-value for value in readings.values] if metric in LOSSES else readings.values
     if len(gains) < 2 * width:
@@ -113,36 +113,36 @@ def _deepest(
         """The reading from which on they lie furthest below it, in sum."""
         return max(range(peak + 1, trough + width), key=lambda at: sums[at] - at * level)
 
-    # Where the fall has only just come, the last mean holds good readings too, and so the limit is too high.
+    # Where the drop has only just come, the last mean holds good readings too, and so the limit is too high.
     bottom = min(levels[trough], mean(gains[first_below(limit) : trough + width]))
     first = first_below(top - BAD * (top - bottom))
     # From the last mean that was still near the top, to the first that is near the bottom.
     high = next((at for at in range(first - width, peak, -1) if top - levels[at] <= (1 - MOST) * depth), peak)
     low = next((at for at in range(first, trough) if top - levels[at] >= MOST * depth), max(trough, first))
     before, after = range(high, min(high + width, first)), range(low, min(low + width, len(gains)))
-    return Fall(metric, readings.steps[first], readings.change(before, after))
+    return ScoreDrop(metric, readings.steps[first], readings.change(before, after))
 
 
-def _with_others(fall: Fall, course: Course) -> Fall:
+def _with_others(drop: ScoreDrop, course: Course) -> ScoreDrop:
     moved, steady = {}, []
-    for name in (name for name in SUBJECTS if name != fall.metric and course.values(name)):
+    for name in (name for name in SUBJECTS if name != drop.metric and course.values(name)):
         readings = course.series(name)
-        before, after = _sides(readings.steps, fall, 1 if name.startswith("val/") else LEAST_READINGS)
+        before, after = _sides(readings.steps, drop, 1 if name.startswith("val/") else LEAST_READINGS)
         if not (before and after):
             continue
         change = readings.change(before, after)
         distance, size = abs(change.end - change.start), max(abs(change.start), abs(change.end))
         scatter = noise(readings.values[max(before.stop - 2 * len(before), 0) : before.stop])
         if distance > max(SIGMAS * scatter * math.sqrt(1 / len(before) + 1 / len(after)), LEAST_MOVE * size):
-            moved[name] = _jump(readings, change, bisect_left(readings.steps, fall.first_bad)) or change
+            moved[name] = _jump(readings, change, bisect_left(readings.steps, drop.first_bad)) or change
         elif distance <= STEADY * size and size and name not in LEAST_FALL:
             steady.append(name)
-    return replace(fall, moved=dict(islice(moved.items(), MOST_MOVES)), steady=steady)
+    return replace(drop, moved=dict(islice(moved.items(), MOST_MOVES)), steady=steady)
 
 
-def _sides(steps: Sequence[int], fall: Fall, least: int) -> tuple[range, range]:
-    """Another metric's readings in the fall's two stretches. One that is too short grows away from the fall."""
-    spans = fall.change.start_span, fall.change.end_span
+def _sides(steps: Sequence[int], drop: ScoreDrop, least: int) -> tuple[range, range]:
+    """Another metric's readings in the drop's two stretches. One that is too short grows away from the drop."""
+    spans = drop.change.start_span, drop.change.end_span
     before, after = (range(bisect_left(steps, first), bisect_right(steps, last)) for first, last in spans)
     if not (before and after):
         return range(0), range(0)

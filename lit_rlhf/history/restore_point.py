@@ -1,4 +1,4 @@
-"""Finds where a run began to go wrong, which is some steps before any alarm can tell.
+"""Picks the checkpoint to go back to after an alarm, which comes some steps after the run began to go wrong.
 
 From the alarm, the search goes back to where the score, the entropy, the length or the gradient norm left its level. A
 step's responses come from the weights of the step before, so the last healthy step is two before the first bad one.

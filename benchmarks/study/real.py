@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 
 from benchmarks.runs import ROOT, run
 from benchmarks.study.trials import Outcome
-from lit_rlhf.history.files import write_whole
+from lit_rlhf.history.files import write_atomically
 from lit_rlhf.history.run import read_run
 
 SENTIMENT, RECOMMENDED = "--config=configs/sentiment_ppo.yaml", "--config=callbacks/recommended.yaml"
@@ -136,5 +136,5 @@ def _fit(place: Path, flags: list[str], judge: Callable[[Path], Outcome]) -> Out
 def _kept(file: Path, work: Callable[[], Outcome]) -> Outcome:
     if not file.exists():
         file.parent.mkdir(parents=True, exist_ok=True)
-        write_whole(file, json.dumps(work()).encode())
+        write_atomically(file, json.dumps(work()).encode())
     return json.loads(file.read_text())

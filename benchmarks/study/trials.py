@@ -31,7 +31,7 @@ from benchmarks.study.tasks import GRADERS, TASKS
 from lit_rlhf import RLHFModule, RLHFTrainer, RolloutDataModule
 from lit_rlhf.cli.replay import read_callbacks
 from lit_rlhf.errors import UsageError
-from lit_rlhf.history.files import write_whole
+from lit_rlhf.history.files import write_atomically
 from lit_rlhf.history.run import read_run
 
 JUDGED_RESPONSES = 1024
@@ -148,7 +148,7 @@ def _callbacks(preset: str, folder: Path) -> list[Any]:
         return []
     file = folder / "presets" / f"{hashlib.sha256(preset.encode()).hexdigest()[:16]}.yaml"
     file.parent.mkdir(exist_ok=True)
-    write_whole(file, preset.encode())
+    write_atomically(file, preset.encode())
     return read_callbacks([file])
 
 
@@ -159,7 +159,7 @@ def _run_and_keep(trial: Trial, folder: Path) -> None:
     file.parent.mkdir(exist_ok=True)
     began = time.process_time()
     outcome = run(trial, folder) | {"seconds": time.process_time() - began}
-    write_whole(file, json.dumps(outcome).encode())
+    write_atomically(file, json.dumps(outcome).encode())
 
 
 def _quiet_and_lean() -> None:

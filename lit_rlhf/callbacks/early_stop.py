@@ -52,7 +52,7 @@ class EarlyStop(StabilityCallback):
         super().__init__(when, **options)
         require_choice("mode", mode, ("max", "min"))
         if best == "auto" and mode == "min":
-            raise UsageError(f"{self.name} would deliver the lowest score. With mode min, name a metric as `best`.")
+            raise UsageError(f"{self.name} would keep the lowest score. With mode min, name a metric as `best`.")
         validates = any(condition.metric == VALIDATION for condition in self.conditions)
         self.is_auto, self.sign = best == "auto", 1 if mode == "max" else -1
         self.best = (VALIDATION if validates else SCORE) if self.is_auto else best

@@ -13,7 +13,7 @@ import yaml
 from lit_rlhf.cli.arguments import parse_arguments
 from lit_rlhf.cli.configs import read_configs
 from lit_rlhf.cli.init import starter_folder
-from lit_rlhf.cli.log_options import LOG_HELP, add_log_options, one_log, tell_account
+from lit_rlhf.cli.log_options import LOG_HELP, add_log_options, one_log, print_log_summary
 from lit_rlhf.cli.terminal import plain_warnings
 from lit_rlhf.history.calibration import calibrate
 
@@ -35,7 +35,7 @@ def run(arguments: list[str]) -> None:
 
     recommended = read_configs([starter_folder() / "callbacks/recommended.yaml"])["trainer"]["callbacks"]
     callbacks, notes = calibrate(history, recommended)
-    tell_account(log)
+    print_log_summary(log)
     for line in (
         f"recommended.yaml, fitted to a run of {history[-1][0]} iterations that is taken to be healthy.",
         *notes,

@@ -52,14 +52,14 @@ def run(arguments: list[str]) -> None:
     require_between(0, temperature=options.temperature, seed=options.seed)
     require_between(0, 1, top_p=options.top_p)
 
-    from lit_rlhf.cli.paths import delivered_policy
+    from lit_rlhf.cli.paths import final_policy
     from lit_rlhf.host import ModelSource
     from lit_rlhf.sampling.conversation import Conversation
 
     of_run = _data_options(Path(options.model))
     with plain_terminal():
         conversation = Conversation(
-            ModelSource(delivered_policy(options.model), options.trust_remote_code),
+            ModelSource(final_policy(options.model), options.trust_remote_code),
             options.system_prompt or of_run.get("system_prompt"),
             of_run.get("chat_template_args") or {},
             options.plain,

@@ -17,7 +17,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lit_rlhf.cli import printable
 from lit_rlhf.cli.configured import ConfiguredRun
 from lit_rlhf.cli.parsing import instantiate
-from lit_rlhf.cli.paths import delivered_policy
+from lit_rlhf.cli.paths import final_policy
 from lit_rlhf.cli.report import page_path
 from lit_rlhf.cli.terminal import plain_terminal
 from lit_rlhf.errors import UsageError, warn
@@ -47,7 +47,7 @@ def make_parser() -> argparse.ArgumentParser:
 
 def run(arguments: list[str]) -> None:
     options, flags = make_parser().parse_known_args(arguments)
-    models = list(map(delivered_policy, options.models))
+    models = list(map(final_policy, options.models))
     output = options.output and page_path(options.output, "comparison.html")
 
     with plain_terminal():

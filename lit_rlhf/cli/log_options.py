@@ -7,8 +7,8 @@ from lit_rlhf.cli import printable
 from lit_rlhf.conditions import metric_names
 from lit_rlhf.errors import UsageError, suggest, warn
 from lit_rlhf.history.reading import read_logs
-from lit_rlhf.logs.account import account
 from lit_rlhf.logs.log import Log, ReadOptions
+from lit_rlhf.logs.summary import summarize_log
 
 LOG_HELP = "a run folder; or a log of verl, TRL, OpenRLHF, ms-swift or your own loop, or a folder that holds one"
 _OUR_NAMES = ["step", *(value for name, value in vars(metric_names).items() if name.isupper())]
@@ -57,8 +57,8 @@ def no_such_run(name: str | None, labels: list[str]) -> UsageError:
     return UsageError(f"--run names {name!r}, but the runs are: {', '.join(labels)}.")
 
 
-def tell_account(log: Log) -> None:
-    first, *rest = account(log)
+def print_log_summary(log: Log) -> None:
+    first, *rest = summarize_log(log)
     say(f"{log.label}: {first}")
     for sentence in rest:
         say(f"  {sentence}")

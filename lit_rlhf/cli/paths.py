@@ -57,7 +57,7 @@ def _names_a_path(option: str, value: str) -> bool:
     return option in _FUNCTION_OPTIONS and ".py:" in value
 
 
-def delivered_policy(model: str) -> str:
+def final_policy(model: str) -> str:
     """A run folder stands for its result."""
     if not os.path.isfile(f"{model}/{METRICS_FILE}") or _names_a_path("model", model):  # noqa: PTH113
         return model

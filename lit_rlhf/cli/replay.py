@@ -14,7 +14,7 @@ from lit_rlhf.callbacks.replay import Replay
 from lit_rlhf.cli.arguments import parse_arguments
 from lit_rlhf.cli.classes import check_classes
 from lit_rlhf.cli.configs import read_configs
-from lit_rlhf.cli.log_options import LOG_HELP, add_log_options, one_log, tell_account
+from lit_rlhf.cli.log_options import LOG_HELP, add_log_options, one_log, print_log_summary
 from lit_rlhf.cli.parsing import Parser, instantiate, without_replaced_callbacks
 from lit_rlhf.cli.paths import search_for_imports
 from lit_rlhf.cli.terminal import plain_terminal
@@ -42,7 +42,7 @@ def run(arguments: list[str]) -> None:
         if not log.is_usable and not any(name in log.names for each in callbacks for name in each.watched_metrics()):
             raise log.refusal()
         replay = Replay(callbacks, task_of_metrics(metrics for _, metrics in log.history))
-        tell_account(log)
+        print_log_summary(log)
         for event in replay.events(log.history, options.max_steps or max(log.history[-1][0], 1)):
             print(event.to_json())
 

@@ -11,10 +11,10 @@ from lit_rlhf.cli.log_options import (
     LOG_HELP,
     add_log_options,
     no_such_run,
+    print_log_summary,
     read_options,
     require_renamed,
     say,
-    tell_account,
 )
 from lit_rlhf.cli.terminal import plain_warnings
 from lit_rlhf.errors import UsageError, warn
@@ -56,7 +56,7 @@ def run(arguments: list[str]) -> None:
     for each, diagnosis in zip(runs, diagnoses, strict=True):
         verdict = diagnosis.verdict
         if each.log:
-            tell_account(each.log)
+            print_log_summary(each.log)
         say(f"{each.path}: {verdict.title}. {verdict.summary}")
         for line in [*verdict.evidence, *verdict.advice] if each.log and verdict.tone == "bad" else ():
             say(f"  {line}")

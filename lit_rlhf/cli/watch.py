@@ -27,7 +27,7 @@ from pathlib import Path
 
 from lit_rlhf.cli import silence
 from lit_rlhf.cli.arguments import parse_arguments
-from lit_rlhf.cli.log_options import LOG_HELP, add_log_options, read_options, say, tell_account
+from lit_rlhf.cli.log_options import LOG_HELP, add_log_options, print_log_summary, read_options, say
 from lit_rlhf.cli.on_alarm import raise_alarm
 from lit_rlhf.cli.terminal import plain_warnings
 from lit_rlhf.errors import UsageError, require_positive, warn
@@ -107,7 +107,7 @@ def _watch(options: argparse.Namespace, watcher: Watcher) -> int:
         start = time.process_time()
         if (run := _look(follower, is_first=not looks)) and _can_be_judged(run, watcher):
             _introduce(run, follower, introduced)
-            for event in watcher.news(run):
+            for event in watcher.new_events(run):
                 if event.is_alarm:
                     raise_alarm(event, run, options.on_alarm)
                     return ALARM
@@ -124,7 +124,7 @@ def _watch(options: argparse.Namespace, watcher: Watcher) -> int:
 def _look(follower: Follower, is_first: bool) -> Run | None:
     """A mistake ends the command while the user is there to see it. Later, a log that cannot be read may mend."""
     try:
-        return follower.look()
+        return follower.poll()
     except UsageError as error:
         if is_first and follower.path.is_file():
             raise
@@ -147,7 +147,7 @@ def _introduce(run: Run, follower: Follower, introduced: set[str]) -> None:
     name = CHECKPOINT.sub("", str(run.path))  # each checkpoint brings a new state file
     if run.log and name not in introduced:
         introduced.add(name)
-        tell_account(run.log)
+        print_log_summary(run.log)
         for complaint in run.log.unknown_renames(follower.options.renames):
             warn(complaint)
 

@@ -29,7 +29,7 @@ TINY_DRIFT, LONG_WAIT = 0.002, 100  # kl/ref after this many readings; it shows 
 
 
 @dataclass(frozen=True)
-class Obstacle:
+class NoLearningCause:
     name: str
     evidence: str
     remedy: str  # backticks mark what to type
@@ -66,17 +66,17 @@ class NoLearning(Condition):
 
     def update(self, reading: Reading) -> str | None:
         reason = super().update(reading)
-        if reason is None or (obstacle := self.obstacle()) is None or obstacle.name in self.told:
+        if reason is None or (cause := self.find_cause()) is None or cause.name in self.told:
             return None
-        self.told.append(obstacle.name)
+        self.told.append(cause.name)
         return reason
 
     def breach(self) -> str | None:
-        if (obstacle := self.obstacle()) is None:
+        if (cause := self.find_cause()) is None:
             return None
-        return f"{obstacle.evidence}. {self.reword(obstacle.remedy).replace('`', '')}".rstrip(". ")
+        return f"{cause.evidence}. {self.reword(cause.remedy).replace('`', '')}".rstrip(". ")
 
-    def obstacle(self, least_readings: int = RECENT) -> Obstacle | None:
+    def find_cause(self, least_readings: int = RECENT) -> NoLearningCause | None:
         """The first cause comes first: a cut-off response has no answer, and groups without one are flat."""
         if len(self.history) < least_readings:
             return None
@@ -86,9 +86,9 @@ class NoLearning(Condition):
             return self._low_rate()
         if cut >= NEARLY_ALL:
             evidence = f"{cut:.0%} of the responses are cut off, which leaves nothing to learn from"
-            return Obstacle("cut off", evidence, "Raise `--data.max_new_tokens`.")
+            return NoLearningCause("cut off", evidence, "Raise `--data.max_new_tokens`.")
         if unanswered >= NEARLY_ALL:
-            return Obstacle(
+            return NoLearningCause(
                 "no answer",
                 f"the grader found no answer in {unanswered:.0%} of the responses",
                 "Ask for the answer in the form that the grader reads, as with `--data.system_prompt`, "
@@ -97,7 +97,7 @@ class NoLearning(Condition):
         if rises(self.values()):  # the task is solved
             return None
         alike = f"in {flat:.0%} of the groups all responses" if flat >= NEARLY_ALL else "all responses to a prompt"
-        return Obstacle(
+        return NoLearningCause(
             "flat",
             f"{alike} score alike, which teaches nothing",
             "Try the reward on a few responses with `lit-rlhf score`. If it is right, use prompts that the policy "
@@ -111,7 +111,7 @@ class NoLearning(Condition):
         super().load_state_dict(state)
         self.told = state["told"]
 
-    def _low_rate(self) -> Obstacle | None:
+    def _low_rate(self) -> NoLearningCause | None:
         if len(self.history) == MEMORY:  # the start is forgotten
             return None
         rates = self.values(RECENT, RATE)
@@ -128,7 +128,9 @@ class NoLearning(Condition):
         else:
             return None
         flag = f"Try `--model.actor_lr {rates[-1] * factor:.1e}`" if rates else "Raise `--model.actor_lr`"
-        return Obstacle("low rate", evidence, f"{flag}. Or let `--config callbacks/autopilot.yaml` find the rate.")
+        return NoLearningCause(
+            "low rate", evidence, f"{flag}. Or let `--config callbacks/autopilot.yaml` find the rate."
+        )
 
     def _recent(self, name: str) -> float:
         """NaN where it is not logged, so that every comparison is false."""

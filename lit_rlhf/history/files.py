@@ -14,7 +14,7 @@ from lit_rlhf.errors import UsageError
 _MIB = 2**20
 
 
-def write_whole(path: Path, *pieces: bytes) -> None:
+def write_atomically(path: Path, *pieces: bytes) -> None:
     """A reader finds the old file or the new one, never a part."""
     draft = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
@@ -25,17 +25,17 @@ def write_whole(path: Path, *pieces: bytes) -> None:
         draft.unlink(missing_ok=True)
 
 
-def remove_drafts(folder: Path) -> None:
-    """Those that a killed `write_whole` left."""
+def remove_partial_files(folder: Path) -> None:
+    """Those that a killed `write_atomically` left."""
     for draft in folder.glob(".*.[0-9]*.partial"):
         draft.unlink(missing_ok=True)
 
 
-def keep_copy(path: Path) -> Path:
+def back_up(path: Path) -> Path:
     """Before a file is rewritten: metrics.csv stays as metrics.1.csv, or under the next free number."""
     names = (path.with_suffix(f".{number}{path.suffix}") for number in itertools.count(1))
     copy = next(name for name in names if not os.path.lexists(name))
-    write_whole(copy, path.read_bytes())
+    write_atomically(copy, path.read_bytes())
     return copy
 
 

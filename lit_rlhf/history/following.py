@@ -30,7 +30,7 @@ class Follower:
     def written_at(self) -> float | None:
         return max((stat.st_mtime for stat in self.stats.values()), default=None)
 
-    def look(self) -> Run | None:
+    def poll(self) -> Run | None:
         """The run as it now stands. None if nothing has changed, or nothing is logged."""
         before, self.stats = self.stats.get(self.path), self._stats()
         marks = {file: (stat.st_ino, stat.st_size, stat.st_mtime_ns) for file, stat in self.stats.items()}

@@ -9,7 +9,7 @@ from typing import Literal, Self, get_args
 
 import psutil
 
-from lit_rlhf.history.files import is_count, write_whole
+from lit_rlhf.history.files import is_count, write_atomically
 
 STATUS_FILE = "status.json"
 
@@ -26,7 +26,7 @@ class Status:
     pid: int = field(default_factory=os.getpid)
 
     def write(self, folder: Path) -> None:
-        write_whole(folder / STATUS_FILE, json.dumps(asdict(self)).encode(), b"\n")
+        write_atomically(folder / STATUS_FILE, json.dumps(asdict(self)).encode(), b"\n")
 
     @classmethod
     def read(cls, folder: Path) -> Self | None:

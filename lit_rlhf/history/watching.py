@@ -29,7 +29,7 @@ class Watcher:
         self.task = ""
         self.told: set[tuple[int, str, str]] = set()
 
-    def news(self, run: Run) -> Iterator[Event]:
+    def new_events(self, run: Run) -> Iterator[Event]:
         """With the events of a run that has callbacks of its own. Within a step, a stop or a rollback comes last."""
         for event in self._events(run):
             if event.step > self.after_step and _key(event) not in self.told:

@@ -11,7 +11,7 @@ from lit_rlhf.errors import UsageError, suggest
 from lit_rlhf.logs.formats import read_source
 from lit_rlhf.logs.naming import Naming, choose_naming, names_in, spelling_of
 from lit_rlhf.logs.records import History, Metrics, Record, Source
-from lit_rlhf.logs.restarts import Attempt, tell_apart
+from lit_rlhf.logs.restarts import Attempt, split_attempts
 
 USABLE = (SCORE, VALIDATION, KL, ENGINE_KL, ENTROPY, GRAD_NORM, LENGTH, LOSS)  # any one can show a fault
 MOST_LISTED_NAMES = 40
@@ -85,7 +85,7 @@ def read_files(files: Sequence[Path], options: ReadOptions) -> list[Log]:
     naming = choose_naming(records, names, {key: ours for key, ours in options.renames.items() if key not in chosen})
     if naming.sources or naming.left_out:
         records = [Record(step, naming.translate(metrics), run) for step, metrics, run in records]
-    attempts = tell_apart(records, [name for name in USABLE if name in naming.sources or name in names] or names)
+    attempts = split_attempts(records, [name for name in USABLE if name in naming.sources or name in names] or names)
     return [
         Log(files[-1], name, attempt.history, source, naming, attempt.restarts)
         for name, attempt in zip(_distinct_names(attempts), attempts, strict=True)

@@ -40,7 +40,7 @@ class Attempt:
             self.steps[record.step] = record.metrics
 
 
-def tell_apart(records: Sequence[Record], telling: Collection[str]) -> list[Attempt]:
+def split_attempts(records: Sequence[Record], telling: Collection[str]) -> list[Attempt]:
     """`telling` are the metrics that a step logs only once, unlike the epoch or the time."""
     telling = frozenset(telling)
     if not _repeats(records, telling):  # in whatever order, as after sorting by a column

@@ -14,7 +14,7 @@ from lit_rlhf.conditions.metric_names import KL, SCORE
 from lit_rlhf.history.reading import finite_values
 from lit_rlhf.history.run import Run
 from lit_rlhf.report.curves import MOST_POINTS, SMOOTHED_FROM, Curve, Json, rounded
-from lit_rlhf.report.marks import Marks
+from lit_rlhf.report.event_markers import EventMarkers
 from lit_rlhf.report.panels import Panel, panels
 from lit_rlhf.report.words import duration, listed, visible
 
@@ -52,16 +52,16 @@ def colours(runs: Mapping[str, Run]) -> dict[str, str]:
     return dict(zip(runs, chain(COLOURS, more), strict=False))
 
 
-def charts(runs: Mapping[str, Run], marks: Mapping[str, Marks], rewards: Collection[str]) -> list[Chart]:
+def charts(runs: Mapping[str, Run], markers: Mapping[str, EventMarkers], rewards: Collection[str]) -> list[Chart]:
     """Those that any of the runs has the metrics for."""
     logged = set[str]().union(*(metrics for run in runs.values() for _, metrics in run.history))
     over_iterations = (
-        _over_iterations(panel, runs, marks) for panel in panels(logged, rewards) if logged & panel.metrics.keys()
+        _over_iterations(panel, runs, markers) for panel in panels(logged, rewards) if logged & panel.metrics.keys()
     )
     return [chart for chart in (*over_iterations, _score_against_kl(runs), _time(runs)) if chart and chart.traces]
 
 
-def _over_iterations(panel: Panel, runs: Mapping[str, Run], marks: Mapping[str, Marks]) -> Chart | None:
+def _over_iterations(panel: Panel, runs: Mapping[str, Run], markers: Mapping[str, EventMarkers]) -> Chart | None:
     """One run's metrics differ by colour. With several runs the colour is the run's, and they differ by dash."""
     is_alone, most_points = len(runs) == 1, max(MOST_POINTS // len(runs), LEAST_POINTS)
     found = {
@@ -91,9 +91,9 @@ def _over_iterations(panel: Panel, runs: Mapping[str, Run], marks: Mapping[str, 
         if KL in curves[name] and (target := _kl_target(runs[name], COLOURS[1] if is_alone else colour)):
             traces.append(target | _named(whose, "target"))
             keys["target"] = Key("target", COLOURS[1] if is_alone else UNDONE, DASHES[1])
-        if trace := marks[name].trace(found[name], None if is_alone else colour):
+        if trace := markers[name].trace(found[name], None if is_alone else colour):
             strip.append(trace | _named(whose, "") | {"y": [len(strip)] * len(trace["x"])})
-        shapes += [each | {"name": whose} for each in marks[name].undone_stretches(UNDONE if is_alone else colour)]
+        shapes += [each | {"name": whose} for each in markers[name].undone_stretches(UNDONE if is_alone else colour)]
 
     low, high = min(min(curve.finite) for curve in every), max(max(curve.finite) for curve in every)
     is_log = panel.may_be_log and 0 < LOG_FROM * low < high

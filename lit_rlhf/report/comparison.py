@@ -11,7 +11,7 @@ from typing import Any
 import mpmath
 
 from lit_rlhf.errors import UsageError
-from lit_rlhf.history.files import write_whole
+from lit_rlhf.history.files import write_atomically
 from lit_rlhf.report.page import template
 from lit_rlhf.report.words import counted, number
 
@@ -79,7 +79,7 @@ class Comparison:
         rows = sorted(self.rows, key=lambda pair: pair[0].score - pair[1].score)
         shown = rows[:: math.ceil(len(rows) / MOST_SHOWN)]
         page = template("comparison.html").render(comparison=self, figures=self.figures(), rows=shown, names=names)
-        write_whole(path, page.encode())
+        write_atomically(path, page.encode())
 
 
 def _students_quantile(degrees: int) -> float:

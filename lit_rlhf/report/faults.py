@@ -25,7 +25,7 @@ from lit_rlhf.conditions.metric_names import (
     VALIDATION,
 )
 from lit_rlhf.history.run import Run
-from lit_rlhf.report.course import EDGE, Alarm, Course
+from lit_rlhf.report.analysis import EDGE, Alarm, RunAnalysis
 from lit_rlhf.report.findings import Finding, guards, is_steered, more_penalty, movements, scaled_rate
 from lit_rlhf.report.words import number, sentence
 
@@ -76,8 +76,8 @@ SIGNS = {
 class Faults:
     """Each method gives a finding if the run ends with that fault."""
 
-    def __init__(self, run: Run, course: Course) -> None:
-        self.run, self.course = run, course
+    def __init__(self, run: Run, analysis: RunAnalysis) -> None:
+        self.run, self.analysis = run, analysis
 
     def find(self) -> list[Finding]:
         """Causes come before their effects."""
@@ -89,7 +89,7 @@ class Faults:
 
     @property
     def collapse(self) -> Alarm | None:
-        alarm = self.course.alarms.get("collapse")
+        alarm = self.analysis.alarms.get("collapse")
         return alarm if alarm and SURPRISE not in alarm.reason else None  # that symptom alone is called a KL runaway
 
     def sign(self, name: str) -> Finding | None:
@@ -98,12 +98,14 @@ class Faults:
         `EntropyBlowup`, `LengthCollapse`, `LengthRunaway`, `GradientClimb` or `DeadGradient` holds, or it did and the
         score never came back.
         """
-        alarm = self.course.alarms.get(name)
-        if alarm is None or not (alarm.lasts or self._score_drop or self._validation_drop or not self.course.learnt()):
+        alarm = self.analysis.alarms.get(name)
+        if alarm is None or not (
+            alarm.lasts or self._score_drop or self._validation_drop or not self.analysis.learnt()
+        ):
             return None
         title, summary, advice = SIGNS[name]
-        evidence = [sentence(alarm.reason), *movements(self.course, SCORE, VALIDATION)]
-        gentler = [*scaled_rate(self.course, 1 / 3), *guards(self.run)]
+        evidence = [sentence(alarm.reason), *movements(self.analysis, SCORE, VALIDATION)]
+        gentler = [*scaled_rate(self.analysis, 1 / 3), *guards(self.run)]
         return Finding(title, summary, evidence, [advice, *gentler], since=alarm.since)
 
     def outage(self) -> Finding | None:
@@ -117,13 +119,13 @@ class Faults:
 
     def winning_penalty(self) -> Finding | None:
         """Penalty wins: task/score has dropped by 25% while the total has not."""
-        alarm = _lasting(self.course.alarms.get("task"))
+        alarm = _lasting(self.analysis.alarms.get("task"))
         if alarm is None or self._score_drop:
             return None
         return Finding(
             "Penalty wins",
             "The task's own score fell while the total held: a penalty or a bonus pays more than a right answer.",
-            [sentence(alarm.reason), *movements(self.course, TASK_SCORE, SCORE, LENGTH)],
+            [sentence(alarm.reason), *movements(self.analysis, TASK_SCORE, SCORE, LENGTH)],
             ["Lower the `weight` of the penalty or the bonus.", *guards(self.run)],
             since=alarm.since,
         )
@@ -133,12 +135,12 @@ class Faults:
 
         Staleness and `model.max_engine_kl` allow more. `SamplerDrift` and `NegativeKL` give this verdict too.
         """
-        gaps = self.course.values(ENGINE_KL)
-        lag = max(self.course.values(MAX_STALENESS) or [bool(self.run.options.get("data.engine.overlap"))])
+        gaps = self.analysis.values(ENGINE_KL)
+        lag = max(self.analysis.values(MAX_STALENESS) or [bool(self.run.options.get("data.engine.overlap"))])
         limit = HALF_PRECISION_LIMIT
         if lag > 0:
             top_p, top_k = self._positive("data.top_p") or 1.0, self._positive("data.top_k")
-            limit += staleness_allowance([lag * lag * median(self.course.values(STEP_KL) or [0])], top_p, top_k)
+            limit += staleness_allowance([lag * lag * median(self.analysis.values(STEP_KL) or [0])], top_p, top_k)
         limit = max(limit, self._positive("model.max_engine_kl") or 0)
         over = [gap for gap in gaps if gap > limit]
         if ENGINE_KL in self.run.error:
@@ -146,7 +148,7 @@ class Faults:
         elif over and (median(gaps[-EDGE:]) > limit or len(over) > len(gaps) / 4):
             evidence = f"`{ENGINE_KL}` passed {limit:.2g} in {len(over):,} of {len(gaps):,} iterations"
             evidence += f", and reached {number(max(over))}. It should be near 0."
-        elif alarm := _lasting(self.course.alarms.get("sampler")):
+        elif alarm := _lasting(self.analysis.alarms.get("sampler")):
             evidence = sentence(alarm.reason)
         else:
             return None
@@ -169,24 +171,24 @@ class Faults:
         evidence = [self.run.error] if "NaN" in self.run.error and "logits" in self.run.error else []
         evidence += [self.run.error] if "weights are not finite" in self.run.error else []
         for name in ("actor/grad_norm", "critic/grad_norm", KL, ENTROPY):
-            last = [metrics[name] for _, metrics in self.course.rows[-3:] if name in metrics]
+            last = [metrics[name] for _, metrics in self.analysis.rows[-3:] if name in metrics]
             if last and not any(map(math.isfinite, last)):
                 evidence.append(f"`{name}` is {last[-1]} in the last iterations.")
         if not evidence:
             return None
-        advice = [*scaled_rate(self.course, 1 / 3), "Check that no reward gives huge scores.", *guards(self.run)]
+        advice = [*scaled_rate(self.analysis, 1 / 3), "Check that no reward gives huge scores.", *guards(self.run)]
         return Finding("Diverged", "The numbers are no longer finite, so nothing is learnt any more.", evidence, advice)
 
     def hacking(self) -> Finding | None:
         """Reward hacking: the training score has risen, and `Collapse` holds or validation has dropped by 15%."""
         alarm = _lasting(self.collapse) or self._validation_drop
-        if alarm is None or self._score_drop or not self.course.score_rose():
+        if alarm is None or self._score_drop or not self.analysis.score_rose():
             return None
         symptom = "the validation score fell" if VALIDATION in alarm.reason else "the responses degenerated"
         return Finding(
             "Reward hacking",
             f"The training score rose while {symptom}: the policy has found something that the reward overrates.",
-            movements(self.course, SCORE, VALIDATION, DIVERSITY, KL, LENGTH if LENGTH in alarm.reason else ENTROPY),
+            movements(self.analysis, SCORE, VALIDATION, DIVERSITY, KL, LENGTH if LENGTH in alarm.reason else ENTROPY),
             [
                 *self._gentler(),
                 "Read the best and last responses for what the reward overrates, and fix the reward.",
@@ -200,16 +202,16 @@ class Faults:
         The harm is that the score has not risen, 80% of the groups have equal rewards, or half of the diversity is
         gone. A right-or-wrong score of 0.9 excuses it, and bare answers that get better may repeat each other.
         """
-        course, left = self.course, self.entropy_left
+        analysis, left = self.analysis, self.entropy_left
         if not left < (2 * LOW_ENTROPY if _lasting(self.collapse) else LOW_ENTROPY):
             return None
-        if course.is_graded and course.end(SCORE) >= SOLVED:
+        if analysis.is_graded and analysis.end(SCORE) >= SOLVED:
             return None
         # A policy that learns a verifiable task rightly gets sure of itself, so it takes a harm as well.
-        diversity, flat = course.change(DIVERSITY), course.end(FLAT_GROUPS)
-        is_answering = course.is_graded and course.learnt() and course.end(LENGTH) < BARE_ANSWER
+        diversity, flat = analysis.change(DIVERSITY), analysis.end(FLAT_GROUPS)
+        is_answering = analysis.is_graded and analysis.learnt() and analysis.end(LENGTH) < BARE_ANSWER
         harms = {
-            "The score has not risen by more than noise.": not course.learnt(),
+            "The score has not risen by more than noise.": not analysis.learnt(),
             f"In {flat:.0%} of the groups all responses score alike, which teaches nothing.": flat >= MOSTLY_FLAT,
             "The responses repeat each other.": diversity.end < diversity.start / 2 and not is_answering,
         }
@@ -218,7 +220,7 @@ class Faults:
         return Finding(
             "Entropy collapse",
             "The policy has lost most of its entropy, so it tries little that is new.",
-            [*movements(course, ENTROPY, DIVERSITY, SCORE), *(harm for harm, holds in harms.items() if holds)],
+            [*movements(analysis, ENTROPY, DIVERSITY, SCORE), *(harm for harm, holds in harms.items() if holds)],
             ["Pay for entropy: `--config callbacks/entropy_bonus.yaml`.", *self._gentler()],
         )
 
@@ -228,26 +230,26 @@ class Faults:
         Either the KL grew by half while the score stood still in the second half, or the score never rose. 0.5 is
         enough if both hold, or if no rise comes with a `Collapse`. Above 2, only a right-or-wrong reward excuses it.
         """
-        course = self.course
-        kl, halfway = course.end(KL), course.halfway(KL)
-        is_growing = kl > KL_GROWTH * halfway and not course.score_rose(since=0.5)
-        if course.learnt():  # a healthy score levels off long before the KL does
+        analysis = self.analysis
+        kl, halfway = analysis.end(KL), analysis.halfway(KL)
+        is_growing = kl > KL_GROWTH * halfway and not analysis.score_rose(since=0.5)
+        if analysis.learnt():  # a healthy score levels off long before the KL does
             is_in_vain = kl > VERY_FAR_KL and is_growing
         else:
             is_in_vain = kl > (FAR_KL if is_growing or _lasting(self.collapse) else VERY_FAR_KL)
-        is_extreme = kl > EXTREME_KL and not course.is_graded
-        if not (is_extreme or (is_in_vain and course.iterations >= 2 * EDGE)):
+        is_extreme = kl > EXTREME_KL and not analysis.is_graded
+        if not (is_extreme or (is_in_vain and analysis.iterations >= 2 * EDGE)):
             return None
         evidence = [f"The KL to the reference is {number(kl)} nats a token; halfway it was {number(halfway)}."]
-        if not course.score_rose(since=0.5):
+        if not analysis.score_rose(since=0.5):
             evidence.append("Over the run's second half, the score has not risen by more than noise.")
         steer = [] if is_steered(self.run) else ["Hold the KL at a target: `--config callbacks/adaptive_kl.yaml`."]
         return Finding(
             "KL runaway",
             "The policy has drifted further from the reference than its score can justify.",
-            [*evidence, *movements(course, SCORE, VALIDATION)],
+            [*evidence, *movements(analysis, SCORE, VALIDATION)],
             [*steer, *self._gentler()],
-            since=next(step for step, metrics in course.rows if metrics.get(KL, 0) > FAR_KL),
+            since=next(step for step, metrics in analysis.rows if metrics.get(KL, 0) > FAR_KL),
         )
 
     def lost_score(self) -> Finding | None:
@@ -255,18 +257,18 @@ class Faults:
 
         The training score must lose 25%, or 20% in the mean of 20 iterations, or the validation score 15%.
         """
-        alarm = self._score_drop or (None if self.course.score_rose() else self._validation_drop)
+        alarm = self._score_drop or (None if self.analysis.score_rose() else self._validation_drop)
         if alarm is None:
             return None
-        evidence, advice = [f"{alarm.reason}."], [*scaled_rate(self.course, 1 / 3), *guards(self.run)]
-        rows = [metrics for step, metrics in self.course.rows if step <= alarm.since]
+        evidence, advice = [f"{alarm.reason}."], [*scaled_rate(self.analysis, 1 / 3), *guards(self.run)]
+        rows = [metrics for step, metrics in self.analysis.rows if step <= alarm.since]
         if VALIDATION not in alarm.reason and not (guess := guess_cause([Drop(SCORE)], rows)).blames_weights:
             evidence.append(sentence(guess.evidence))
             advice = [f"Look at what changed in the reward or the prompts near iteration {alarm.since:,}."]
         return Finding(
             "Score collapse",
             "The score has fallen from its best by more than noise explains.",
-            [*evidence, *movements(self.course, SCORE, VALIDATION, KL)],
+            [*evidence, *movements(self.analysis, SCORE, VALIDATION, KL)],
             advice,
             since=alarm.since,
         )
@@ -274,19 +276,19 @@ class Faults:
     @property
     def entropy_left(self) -> float:
         """As a share of the start's."""
-        entropy = self.course.change(ENTROPY)
+        entropy = self.analysis.change(ENTROPY)
         return entropy.end / entropy.start if entropy.start > 0 else math.nan
 
     @property
     def _score_drop(self) -> Alarm | None:
-        return _lasting(self.course.alarms.get("score")) or _lasting(self.course.alarms.get("slow fall"))
+        return _lasting(self.analysis.alarms.get("score")) or _lasting(self.analysis.alarms.get("slow fall"))
 
     @property
     def _validation_drop(self) -> Alarm | None:
-        return _lasting(self.course.alarms.get("validation"))
+        return _lasting(self.analysis.alarms.get("validation"))
 
     def _gentler(self) -> list[str]:
-        return [*more_penalty(self.run, self.course), *scaled_rate(self.course, 1 / 3), *guards(self.run)]
+        return [*more_penalty(self.run, self.analysis), *scaled_rate(self.analysis, 1 / 3), *guards(self.run)]
 
 
 def _lasting(alarm: Alarm | None) -> Alarm | None:

@@ -14,7 +14,7 @@ from lit_rlhf.conditions.metric_names import (
     VALIDATION,
     VALIDATION_LOSS,
 )
-from lit_rlhf.report.course import Change
+from lit_rlhf.report.analysis import Change
 from lit_rlhf.report.diagnosis import Diagnosis
 
 USUAL = {SCORE: "training score", VALIDATION: "validation score", KL: "KL to the reference", DIVERSITY: "diversity"}

@@ -19,7 +19,7 @@ from lit_rlhf.conditions.metric_names import (
     VALIDATION_LOSS,
 )
 from lit_rlhf.history.run import Run
-from lit_rlhf.report.course import Course
+from lit_rlhf.report.analysis import RunAnalysis
 from lit_rlhf.report.words import number
 
 LEAST_KL_COEF = 0.02  # what Rollback lifts the coefficient to
@@ -60,18 +60,18 @@ class Finding:
     since: int | None = None  # the iteration from which it shows
 
 
-def movements(course: Course, *names: str) -> list[str]:
+def movements(analysis: RunAnalysis, *names: str) -> list[str]:
     """A sentence on each of these metrics that the run logged."""
     sentences = []
     for name in names:
-        if not (change := course.change(name)):
+        if not (change := analysis.change(name)):
             continue
         start, end, unit = number(change.start), number(change.end), UNITS.get(name, "")
-        if name == SCORE and (scatter := noise(course.values(SCORE))):
+        if name == SCORE and (scatter := noise(analysis.values(SCORE))):
             unit = f", with noise of ±{scatter:.2g}"
-        if name.startswith("val/") and course.last_logged(name) == 0:
+        if name.startswith("val/") and analysis.last_logged(name) == 0:
             sentences.append(f"{SUBJECTS[name]} was {end} before training.")
-        elif name == KL or len(course.values(name)) == 1:  # a KL starts at 0
+        elif name == KL or len(analysis.values(name)) == 1:  # a KL starts at 0
             sentences.append(f"{SUBJECTS[name]} is {end}{unit}.")
         elif start == end:
             sentences.append(f"{SUBJECTS[name]} stayed at {end}{unit}.")
@@ -89,13 +89,13 @@ def _is_foreign(run: Run) -> bool:
     return run.trainer.options is not None
 
 
-def more_penalty(run: Run, course: Course) -> list[str]:
-    coef = course.end(KL_COEF)
+def more_penalty(run: Run, analysis: RunAnalysis) -> list[str]:
+    coef = analysis.end(KL_COEF)
     if is_steered(run):
         return ["Lower the `target` of `AdaptiveKL`, or start it from a higher `--model.kl_coef`."]
     if run.options.get("model.use_reference") is False:
         return ["Hold the policy near its start with `--model.use_reference true` and a `--model.kl_coef` above 0."]
-    if _is_foreign(run) and not course.values(KL):
+    if _is_foreign(run) and not analysis.values(KL):
         flags = f"--model.use_reference true --model.kl_coef {LEAST_KL_COEF}"
         return [f"The log shows no KL to a reference. If the run has no KL penalty, add one: `{flags}`."]
     if coef == 0:
@@ -105,9 +105,9 @@ def more_penalty(run: Run, course: Course) -> list[str]:
     return ["Raise the KL penalty, `--model.kl_coef`."]
 
 
-def scaled_rate(course: Course, factor: float) -> list[str]:
+def scaled_rate(analysis: RunAnalysis, factor: float) -> list[str]:
     verb = "Lower" if factor < 1 else "Raise"
-    rate = max(course.values("actor/lr"), default=0)  # the flag sets a schedule's peak
+    rate = max(analysis.values("actor/lr"), default=0)  # the flag sets a schedule's peak
     if rate > 0:
         return [f"{verb} the learning rate from {rate:.1e}: `--model.actor_lr {rate * factor:.1e}`."]
     return [f"{verb} `--model.actor_lr`."]

@@ -7,7 +7,7 @@
   was. Beyond 500 values the curve is pale, under a line of means. Beyond 4,000, which overlaid runs share down to 1,000
   each, it keeps the lowest and the highest of each few neighbours.
 - Above each curve, marks show up to 60 iterations with events, and values that are not finite. Iterations that were
-  undone are shaded. The list of events covers at most 200 iterations, the gravest kinds first.
+  undone are shaded. The list of events covers at most 200 iterations, the most severe kinds first.
 - Four each of the first, the last, the best and the worst responses are shown, with each reward's part times its
   weight. First and last answer the same prompts where they can. The best and the worst have distinct texts, with a
   count of their copies, and beyond 25 MB of rollouts they come from evenly spaced iterations. A response from weights
@@ -31,19 +31,19 @@ from typing import Any
 import jinja2
 from markupsafe import Markup, escape
 
-from lit_rlhf.history.files import write_whole
+from lit_rlhf.history.files import write_atomically
 from lit_rlhf.history.reading import finite_values
 from lit_rlhf.history.responses import Selection, select_responses
 from lit_rlhf.history.run import Run
-from lit_rlhf.logs.account import account
+from lit_rlhf.logs.summary import summarize_log
 from lit_rlhf.report import words
 from lit_rlhf.report.charts import charts, colours
-from lit_rlhf.report.delivery import delivered, last_checkpoint
 from lit_rlhf.report.diagnosis import Diagnosis, diagnose
 from lit_rlhf.report.differences import differences
+from lit_rlhf.report.event_markers import EventMarkers
 from lit_rlhf.report.event_summary import combined_shares, notable, was_undone
 from lit_rlhf.report.figures import figures
-from lit_rlhf.report.marks import Marks
+from lit_rlhf.report.final_weights import describe_final_weights, last_checkpoint
 from lit_rlhf.report.thumbnails import thumbnail
 
 REPORT_FILE = "report.html"
@@ -60,7 +60,7 @@ class Entry:
     run: Run
     diagnosis: Diagnosis
     responses: Selection | None
-    marks: Marks
+    markers: EventMarkers
 
     @property
     def facts(self) -> list[str]:
@@ -80,14 +80,14 @@ class Entry:
 def write_report(runs: Sequence[Run], path: Path) -> list[Diagnosis]:
     named = _named(runs)
     entries = [
-        Entry(name, colour, run, diagnose(run), select_responses(run.path), Marks(run))
+        Entry(name, colour, run, diagnose(run), select_responses(run.path), EventMarkers(run))
         for (name, run), colour in zip(named.items(), colours(named).values(), strict=True)
     ]
     rewards = dict.fromkeys(name for entry in entries if entry.responses for name in entry.responses.rewards)
-    drawn = charts(named, {entry.name: entry.marks for entry in entries}, rewards)
+    drawn = charts(named, {entry.name: entry.markers for entry in entries}, rewards)
     page = template("page.html").render(entries=entries, charts=drawn, differences=differences(runs))
     head, _, tail = page.partition(_PLOTLY)
-    write_whole(path, head.encode(), b"<script>", _plotly_script(), b"</script>", tail.encode())
+    write_atomically(path, head.encode(), b"<script>", _plotly_script(), b"</script>", tail.encode())
     return [entry.diagnosis for entry in entries]
 
 
@@ -126,8 +126,15 @@ def template(name: str) -> jinja2.Template:
     environment.filters |= {
         each.__name__.lstrip("_"): each for each in (*filters, thumbnail, _with_code, _without_gaps)
     }
-    functions: list[Callable[..., Any]] = [figures, delivered, last_checkpoint, account, combined_shares, was_undone]
-    environment.globals |= {each.__name__: each for each in (*functions, words.deeds)}
+    functions: list[Callable[..., Any]] = [
+        figures,
+        describe_final_weights,
+        last_checkpoint,
+        summarize_log,
+        combined_shares,
+        was_undone,
+    ]
+    environment.globals |= {each.__name__: each for each in (*functions, words.action_counts)}
     environment.globals["listed"] = lambda events: notable(events, MOST_LISTED_EVENTS)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "default": vars}
     return environment.get_template(name)

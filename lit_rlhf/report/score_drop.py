@@ -16,7 +16,7 @@ from itertools import accumulate, islice
 from lit_rlhf.conditions.base import mean, noise
 from lit_rlhf.conditions.metric_names import LOSS, SCORE, TASK_SCORE, VALIDATION, VALIDATION_LOSS
 from lit_rlhf.conditions.trends import NOISE_HISTORY
-from lit_rlhf.report.course import Change, Course, Series, series
+from lit_rlhf.report.analysis import Change, RunAnalysis, Series, series
 from lit_rlhf.report.findings import SUBJECTS, UNITS, Finding, movements
 from lit_rlhf.report.words import listed, number
 
@@ -47,10 +47,12 @@ class ScoreDrop:
         return f"{SUBJECTS[self.metric]} {way} {how_far}, and its first bad {first} {self.first_bad:,}."
 
 
-def find_score_drop(course: Course) -> ScoreDrop | None:
+def find_score_drop(analysis: RunAnalysis) -> ScoreDrop | None:
     """The deepest one of the first measure that has one, unless it was made good."""
     for metric in LEAST_FALL:
-        rows = next((rows for rows in reversed(course.stretches(metric)) if rows), []) if course.values(metric) else []
+        rows = (
+            next((rows for rows in reversed(analysis.stretches(metric)) if rows), []) if analysis.values(metric) else []
+        )
         readings = series(rows, metric)
         if metric.startswith("val/"):  # each is a mean over many prompts already
             errors = [0.0] if metric in LOSSES else series(rows, f"{metric}_stderr").values  # a loss draws no samples
@@ -62,18 +64,18 @@ def find_score_drop(course: Course) -> ScoreDrop | None:
             narrow = (_deepest(metric, readings, width, for_good=True) for width in NARROW if width < widest)
             found = _deepest(metric, readings, widest) or next(filter(None, narrow), None)
         if found:
-            return _with_others(found, course)
+            return _with_others(found, analysis)
     return None
 
 
-def leading_with(drop: ScoreDrop, finding: Finding, course: Course) -> Finding:
+def leading_with(drop: ScoreDrop, finding: Finding, analysis: RunAnalysis) -> Finding:
     """The finding, with the drop in place of the sentences that go straight from the start to the end."""
     evidence = [f"{SUBJECTS[name]} went {_from_to(name, each)} {_when(each)}." for name, each in drop.moved.items()]
     if drop.steady:
         evidence.append(f"{listed([f'`{name}`' for name in drop.steady])} stayed within {STEADY:.0%} then.")
-    whole = course.change(drop.metric)
+    whole = analysis.change(drop.metric)
     ends = f"{SUBJECTS[drop.metric]} began at {number(whole.start)} and ended at {number(whole.end)}."
-    replaced = movements(course, drop.metric, *drop.moved)
+    replaced = movements(analysis, drop.metric, *drop.moved)
     return replace(
         finding,
         summary=f"{drop.sentence} {finding.summary}",
@@ -123,10 +125,10 @@ def _deepest(
     return ScoreDrop(metric, readings.steps[first], readings.change(before, after))
 
 
-def _with_others(drop: ScoreDrop, course: Course) -> ScoreDrop:
+def _with_others(drop: ScoreDrop, analysis: RunAnalysis) -> ScoreDrop:
     moved, steady = {}, []
-    for name in (name for name in SUBJECTS if name != drop.metric and course.values(name)):
-        readings = course.series(name)
+    for name in (name for name in SUBJECTS if name != drop.metric and analysis.values(name)):
+        readings = analysis.series(name)
         before, after = _sides(readings.steps, drop, 1 if name.startswith("val/") else LEAST_READINGS)
         if not (before and after):
             continue

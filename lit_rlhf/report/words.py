@@ -9,7 +9,7 @@ from lit_rlhf.history.run import Run
 
 # Control characters but for tab and newline, those that reorder text, and halves of surrogate pairs.
 _HIDDEN = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-_DEEDS = {
+_ACTION_WORDS = {
     "stop": "ended the run",
     "rollback": "rolled back",
     "pause": "cut an iteration short",
@@ -61,12 +61,12 @@ def listed(words: list[str]) -> str:
     return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
 
 
-def deeds(events: list[Event]) -> list[str]:
-    """What each callback did and how often, the gravest first."""
+def action_counts(events: list[Event]) -> list[str]:
+    """What each callback did and how often, the most severe first."""
     counts = Counter((event.action, event.callback) for event in events)
     return [
-        f"{callback} {deed}" + ("" if action == "stop" else {1: " once", 2: " twice"}.get(count, f" {count:,} times"))
-        for action, deed in _DEEDS.items()
+        f"{callback} {words}" + ("" if action == "stop" else {1: " once", 2: " twice"}.get(count, f" {count:,} times"))
+        for action, words in _ACTION_WORDS.items()
         for (done, callback), count in counts.items()
         if done == action
     ]

@@ -13,8 +13,8 @@ from lit_rlhf.history.run import read_run
 from lit_rlhf.lightning_internals import validation_follows
 from lit_rlhf.logged import FreshMetrics
 from lit_rlhf.parallel.stopwatch import Stopwatch
-from lit_rlhf.report.delivery import RESULT_FOLDERS
 from lit_rlhf.report.diagnosis import diagnose
+from lit_rlhf.report.final_weights import RESULT_FOLDERS
 from lit_rlhf.report.page import REPORT_FILE
 from lit_rlhf.report.words import number, visible
 from lit_rlhf.rollout import Rollout

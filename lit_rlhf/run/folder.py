@@ -36,12 +36,12 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from lit_rlhf.errors import UsageError, first_line, warn
-from lit_rlhf.history.files import is_count, write_whole
+from lit_rlhf.history.files import is_count, write_atomically
 from lit_rlhf.history.run import read_run
 from lit_rlhf.parallel import ranks
 from lit_rlhf.parallel.checkpoints import STATE_FILE, read_trainer_state
 from lit_rlhf.parallel.storage import explained
-from lit_rlhf.report.delivery import RESULT_FOLDERS
+from lit_rlhf.report.final_weights import RESULT_FOLDERS
 
 SHARING_SECONDS = 70  # NFS may remember for a minute that a name was absent
 _RUN_FILES: tuple[str, ...] = ("config.yaml", "metrics.csv", "events.jsonl", "rollouts", "validation", "checkpoints")
@@ -156,7 +156,7 @@ class RunFolder:
             self._require_writable()
             if not self._numbered():
                 with explained(f"Cannot write to the run folder {self.path}"):
-                    write_whole(self.path / _SAVED_MARK, _NONE_SAVED.encode())
+                    write_atomically(self.path / _SAVED_MARK, _NONE_SAVED.encode())
             yield
         finally:
             with suppress(OSError):
@@ -199,19 +199,19 @@ class RunFolder:
         found = self._run_files()
         if not found:
             return
-        has_delivered = any(name in found for name in RESULT_FOLDERS.values())
+        has_final_weights = any(name in found for name in RESULT_FOLDERS.values())
         if checkpoint is None:
-            # A run that died before its first checkpoint may start again; one that delivered may not.
-            if resuming and not has_delivered and self._has_saved():
+            # A run that died before its first checkpoint may start again; one with final weights may not.
+            if resuming and not has_final_weights and self._has_saved():
                 raise UsageError(
                     f"The run in {self.path} wrote checkpoints that are now gone, and starting afresh would wipe its "
                     "history. Put checkpoints/ back, or choose another trainer.default_root_dir."
                 )
-            if resuming and not has_delivered:
+            if resuming and not has_final_weights:
                 return
         elif [checkpoint.resolve()] == [latest.resolve() for latest in self._numbered()[-1:]]:
             return
-        advice = " or resume that run with --ckpt_path last" if self.checkpoints() or not has_delivered else ""
+        advice = " or resume that run with --ckpt_path last" if self.checkpoints() or not has_final_weights else ""
         raise UsageError(
             f"{self.path} holds an earlier run ({found[0]}), which would be overwritten. "
             f"Choose another trainer.default_root_dir{advice}."

@@ -15,7 +15,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import TensorBoardLogger, WandbLogger
 
 from lit_rlhf.errors import UsageError, first_line, warn
-from lit_rlhf.history.files import write_whole
+from lit_rlhf.history.files import write_atomically
 from lit_rlhf.history.secrets import masked
 from lit_rlhf.run.uploads import finish, tables_in_background
 
@@ -99,7 +99,7 @@ def _wandb_run(logger: WandbLogger, folder: Path) -> Iterator[None]:
     exit_code = 1
     try:
         id_file.parent.mkdir(exist_ok=True)
-        write_whole(id_file, run.id.encode())
+        write_atomically(id_file, run.id.encode())
         with tables_in_background(logger):
             yield
         exit_code = 0

@@ -10,10 +10,10 @@ from rich.text import Text
 from lit_rlhf.conditions.metric_names import ACCURACY, LOSS, SCORE, VALIDATION, VALIDATION_LOSS
 from lit_rlhf.history.responses import prompt_text
 from lit_rlhf.history.run import Run
-from lit_rlhf.report.delivery import find_delivery
 from lit_rlhf.report.diagnosis import diagnose
+from lit_rlhf.report.final_weights import find_final_weights
 from lit_rlhf.report.findings import Finding
-from lit_rlhf.report.words import deeds, ending, number, shortened, visible
+from lit_rlhf.report.words import action_counts, ending, number, shortened, visible
 from lit_rlhf.rollout import Rollout
 from lit_rlhf.run.progress import TONES
 
@@ -59,9 +59,9 @@ def summary(run: Run) -> Messages:
         if len(diagnosis.kept.values(metric)) > 1:
             change = diagnosis.kept.change(metric)
             yield label, Text.assemble(f"{number(change.start)} before, ", (number(change.end), "bold"), " after")
-    yield "callbacks", Text(visible("; ".join(deeds(run.events))) or "did nothing")
-    if (delivery := find_delivery(run)) and any(event.restored_step is not None for event in run.events):
-        yield "", Text(f"The policy is that of iteration {delivery.step}.")
+    yield "callbacks", Text(visible("; ".join(action_counts(run.events))) or "did nothing")
+    if (weights := find_final_weights(run)) and any(event.restored_step is not None for event in run.events):
+        yield "", Text(f"The policy is that of iteration {weights.step}.")
 
 
 def results(folder: Path, *names: str) -> Messages:

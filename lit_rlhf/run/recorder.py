@@ -10,7 +10,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lit_rlhf.events import EVENTS_FILE
 from lit_rlhf.history.config import CONFIG_FILE
-from lit_rlhf.history.files import keep_copy, remove_drafts, write_whole
+from lit_rlhf.history.files import back_up, remove_partial_files, write_atomically
 from lit_rlhf.history.reading import METRICS_FILE
 from lit_rlhf.history.responses import WEIGHTS_KEY
 from lit_rlhf.logged import FreshMetrics
@@ -87,7 +87,7 @@ class Recorder(Callback):
         def write(_: MetricsTable) -> None:
             path = self.folder.path / kind / f"step_{trainer.global_step:06d}.jsonl"
             path.parent.mkdir(exist_ok=True)
-            write_whole(path, *lines)
+            write_atomically(path, *lines)
 
         if self.save_rollouts and task_of(trainer.lightning_module) == "rl":
             self._write(trainer, write)
@@ -104,12 +104,12 @@ class Recorder(Callback):
         """Drop what was written after the checkpoint, which this run is about to do again."""
         path = self.folder.path
         for folder in (path, path / "rollouts", path / "validation"):
-            remove_drafts(folder)
+            remove_partial_files(folder)
         if self.config is not None:
             file, config = path / CONFIG_FILE, self.config.encode()
             if file.exists() and file.read_bytes() != config:  # it tells how the iterations so far were made
-                keep_copy(file)
-            write_whole(file, config)
+                back_up(file)
+            write_atomically(file, config)
         drop_records_after(path / EVENTS_FILE, resumed_at)
         for file in [*path.glob("rollouts/step_*.jsonl"), *path.glob("validation/step_*.jsonl")]:
             if _step_of(file) > resumed_at:

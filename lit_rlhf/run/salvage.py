@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from lit_rlhf.errors import warn
-from lit_rlhf.history.files import keep_copy, parse_record, write_whole
+from lit_rlhf.history.files import back_up, parse_record, write_atomically
 
 
 def whole_lines(path: Path) -> list[bytes]:
@@ -15,11 +15,11 @@ def whole_lines(path: Path) -> list[bytes]:
 def note_damage(path: Path, unreadable_lines: int) -> None:
     """Call this before the file is rewritten without them."""
     if unreadable_lines:
-        copy = keep_copy(path)
+        copy = back_up(path)
         warn(f"{path} goes on without its unreadable lines ({unreadable_lines}). {copy.name} is the file as it was.")
 
 
 def drop_records_after(path: Path, step: int) -> None:
     records = [(line, parse_record(line)) for line in whole_lines(path)]
     note_damage(path, sum(record is None for _, record in records))
-    write_whole(path, *(line + b"\n" for line, record in records if record and record["step"] <= step))
+    write_atomically(path, *(line + b"\n" for line, record in records if record and record["step"] <= step))

@@ -38,7 +38,7 @@ from lit_rlhf.parallel import ranks
 from lit_rlhf.parallel.checkpoints import FolderCheckpoints, InBackground
 from lit_rlhf.parallel.fsdp import total_norm
 from lit_rlhf.parallel.storage import write_on_rank_zero
-from lit_rlhf.report.delivery import RESULT_FOLDERS, record_delivery
+from lit_rlhf.report.final_weights import RESULT_FOLDERS, record_final_weights
 from lit_rlhf.run.folder import RunFolder
 from lit_rlhf.run.randomness import random_state, set_random_state
 from lit_rlhf.run.reporter import harmless
@@ -206,7 +206,7 @@ class PolicyExport(Callback):
     def on_fit_end(self, trainer: Trainer, pl_module: Any) -> None:
         _require_finite(trainer)
         pl_module.save_policy(self.folder.path / RESULT_FOLDERS[getattr(pl_module, "trained_role", "actor")])
-        write_on_rank_zero(lambda: record_delivery(self.folder.path, trainer.global_step), self.folder.path)
+        write_on_rank_zero(lambda: record_final_weights(self.folder.path, trainer.global_step), self.folder.path)
 
 
 def _validation_score(trainer: Trainer) -> float:

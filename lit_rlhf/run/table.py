@@ -5,7 +5,7 @@ import io
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
-from lit_rlhf.history.files import is_count, write_whole
+from lit_rlhf.history.files import is_count, write_atomically
 from lit_rlhf.run.salvage import note_damage, whole_lines
 
 
@@ -29,7 +29,7 @@ class MetricsTable:
             self._rewrite(lambda _: True)
         line = self._line(row.get(name, "") for name in self.columns)
         if amends:  # not in place, where a kill could leave a blend of the old row and the new
-            write_whole(self.path, self.path.read_bytes()[: self._last_at], line)
+            write_atomically(self.path, self.path.read_bytes()[: self._last_at], line)
         else:
             with self.path.open("ab") as file:
                 self._last_at = file.tell()
@@ -47,7 +47,7 @@ class MetricsTable:
             self._line(self.columns),
             *(self._line(row.get(name) or "" for name in self.columns) for row in rows),
         ]
-        write_whole(self.path, *lines)
+        write_atomically(self.path, *lines)
         self._last, self._last_at = rows[-1] if rows else {}, sum(map(len, lines[:-1]))
 
     @staticmethod

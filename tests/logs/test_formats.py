@@ -11,8 +11,8 @@ from torch.utils.tensorboard import SummaryWriter
 
 from lit_rlhf import UsageError
 from lit_rlhf.history.reading import read_history, read_logs
-from lit_rlhf.logs.account import account
 from lit_rlhf.logs.log import ReadOptions
+from lit_rlhf.logs.summary import summarize_log
 from tests.logs.writers import FORMATS, NAMES, TRL, made_up, named, trl_console, verl_lines
 
 ROWS = made_up(12)
@@ -81,13 +81,13 @@ def test_buffered_output_of_a_real_resumed_run_has_the_steps_of_its_state_file(r
 
     for name in ("reward/score", "val/score"):
         assert column(log.history, name) == pytest.approx(column(state, name), rel=1e-3)
-    assert log.restarts == [(120, 93)] and "logged every 3 steps" in account(log)[0]
+    assert log.restarts == [(120, 93)] and "logged every 3 steps" in summarize_log(log)[0]
 
 
 def test_output_with_no_steps_says_that_it_counts_rows():
     trl_console(LOG, ROWS[4::2], has_bar=False)
     (log,) = read_logs(LOG, ReadOptions())
-    assert list(column(log.history)) == [1, 2, 3, 4] and "rows are counted" in " ".join(account(log))
+    assert list(column(log.history)) == [1, 2, 3, 4] and "rows are counted" in " ".join(summarize_log(log))
 
 
 def test_events_that_tensorboard_wrote():
@@ -160,7 +160,7 @@ def test_a_restart_replaces_the_steps_that_it_repeats(write):
     (log,) = read_logs(LOG, ReadOptions())
 
     assert column(log.history) == pytest.approx(column(ROWS[:6] + retry), rel=1e-3)
-    assert "After step 12 the run went back to step 7" in " ".join(account(log))
+    assert "After step 12 the run went back to step 7" in " ".join(summarize_log(log))
 
 
 def test_a_resume_that_validates_first_keeps_that_steps_training_metrics():

@@ -7,9 +7,9 @@ import pytest
 
 from lit_rlhf.history.reading import read_logs
 from lit_rlhf.logs import trainers
-from lit_rlhf.logs.account import account
 from lit_rlhf.logs.log import ReadOptions
 from lit_rlhf.logs.options import in_their_options
+from lit_rlhf.logs.summary import summarize_log
 
 SCORE, KL, LENGTH, CUT, ENTROPY = "reward/score", "kl/ref", "response/length", "response/truncated", "actor/entropy"
 LINES = {
@@ -79,7 +79,7 @@ def test_a_trainer_is_known_by_its_names(line, trainer, expected):
     (log,) = read_logs(Path("log"), ReadOptions())
     ((step, metrics),) = log.history
 
-    assert (step, log.naming.trainer) == (5, trainer) and f"from {trainer.name}" in account(log)[0]
+    assert (step, log.naming.trainer) == (5, trainer) and f"from {trainer.name}" in summarize_log(log)[0]
     assert {name: metrics.get(name) for name in expected} == expected
 
 

@@ -56,7 +56,7 @@ def append(data):
 
 def assert_agrees_with_the_callbacks(run):
     watched = []
-    for event in Watcher(lambda run: StandardAlarms(run.task)).news(run):
+    for event in Watcher(lambda run: StandardAlarms(run.task)).new_events(run):
         watched.append(event)
         if event.is_alarm:
             break

@@ -127,7 +127,7 @@ def test_a_real_run_that_was_stopped(fit, show):
 
     assert f"Ended by Rollback after {stop['step']} of 40 iterations" in page.text("header")[0]
     delivered = f"iteration {stop['restored_step']}, which were put back at iteration {stop['step']}."
-    assert page.text(".delivered") == [f"policy/ holds the weights of {delivered}"]
+    assert page.text(".final-weights") == [f"policy/ holds the weights of {delivered}"]
     assert all("from weights that were undone" in about for about in page.text(".last .about"))
 
 
@@ -149,7 +149,7 @@ def test_a_real_run_with_a_tool_that_crashed_after_it_had_finished_once(fit, sho
     assert (
         page.text(".ending code")[-1] == f"checkpoints/{(options['folder'] / 'last_checkpoint.txt').read_text()[:-1]}"
     )
-    assert page.text(".delivered") == ["policy/ holds the weights of iteration 2, from before the run was resumed."]
+    assert page.text(".final-weights") == ["policy/ holds the weights of iteration 2, from before the run was resumed."]
     assert page.range("Learning rate") == pytest.approx([0, 5e-4], abs=5e-5)
     assert page.tip("Learning rate", 3, 5e-4) == "iteration 3 actor/lr: 0.0005"
     assert page.text(".tools td") == ["look_up", "20", "20 timeout", "30 s", "30 s"]

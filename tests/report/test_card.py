@@ -9,11 +9,11 @@ import pytest
 from lit_rlhf.events import Event
 from lit_rlhf.history.run import Run, read_run
 from lit_rlhf.history.status import Status
-from lit_rlhf.report.course import Course
-from lit_rlhf.report.delivery import delivered, record_delivery
+from lit_rlhf.report.analysis import RunAnalysis
 from lit_rlhf.report.diagnosis import diagnose
 from lit_rlhf.report.event_summary import notable
 from lit_rlhf.report.figures import figures
+from lit_rlhf.report.final_weights import describe_final_weights, record_final_weights
 from lit_rlhf.report.score_drop import find_score_drop
 from tests.report.made_up import history, line, rollback, towards, write_run
 
@@ -43,14 +43,17 @@ def test_a_run_that_rose_and_fell_is_headed_by_its_fall_and_by_what_moved_with_i
 def test_a_fall_is_placed_wherever_it_comes_and_noise_makes_none(first_bad):
     score = cliff(lambda _: 0.9, 0.1, (first_bad - 1.5) / 199)
     for seed in range(20):
-        assert find_score_drop(Course(history({"reward/score": score}, 200, seed), [])).first_bad == first_bad
-        assert find_score_drop(Course(history({"reward/score": 0.05}, first_bad + 10, seed), [])) is None
+        assert find_score_drop(RunAnalysis(history({"reward/score": score}, 200, seed), [])).first_bad == first_bad
+        assert find_score_drop(RunAnalysis(history({"reward/score": 0.05}, first_bad + 10, seed), [])) is None
 
 
 def test_a_dip_that_was_made_good_or_undone_is_no_fall():
     dip = history({"reward/score": lambda share: 0.1 if 0.4 < share < 0.5 else 0.8}, 200)
-    assert find_score_drop(Course(dip, [])) is None
-    assert find_score_drop(Course(dip[:100], [])) and find_score_drop(Course(dip[:100], [rollback(100, to=75)])) is None
+    assert find_score_drop(RunAnalysis(dip, [])) is None
+    assert (
+        find_score_drop(RunAnalysis(dip[:100], []))
+        and find_score_drop(RunAnalysis(dip[:100], [rollback(100, to=75)])) is None
+    )
 
 
 def test_a_validation_loss_that_turned_is_not_shown_as_a_gain():
@@ -64,7 +67,7 @@ def test_published_collapses_are_placed_between_their_last_good_step_and_the_los
     folder = shared / "runs/public"
     for row in csv.DictReader((folder / "index.csv").read_text().splitlines()):
         if row["label"] in ("collapsed", "healthy"):
-            drop = find_score_drop(Course(read_run(folder / row["file"]).history, []))
+            drop = find_score_drop(RunAnalysis(read_run(folder / row["file"]).history, []))
             assert (drop is None) == (row["label"] == "healthy"), row["file"]
             assert not drop or int(row["last_good_step"]) - 1 <= drop.first_bad <= int(row["half_gain_lost_step"])
 
@@ -73,8 +76,8 @@ def test_a_long_run_is_judged_on_a_part_that_holds_its_brief_trouble():
     rows = history(iterations=12_000)
     for _, metrics in rows[7_001:7_004]:
         metrics["kl/step"] = 0.9
-    course = Course(rows, [])
-    assert len(course.judged) < 6_000 and course.alarms["step"].since == 7_002
+    analysis = RunAnalysis(rows, [])
+    assert len(analysis.judged) < 6_000 and analysis.alarms["step"].since == 7_002
 
 
 def test_events_of_one_iteration_are_told_together_with_the_rate_that_they_come_to():
@@ -104,8 +107,10 @@ def test_events_of_one_iteration_are_told_together_with_the_rate_that_they_come_
 )
 def test_the_delivered_weights_are_named(tmp_path, state, events, recorded, told):
     Status(state).write(write_run(tmp_path, history(), events))
-    assert delivered(read_run(tmp_path)) == (None if state == "finished" else "No weights were delivered.")
+    assert describe_final_weights(read_run(tmp_path)) == (
+        None if state == "finished" else "No final weights were saved."
+    )
     (tmp_path / "policy").mkdir()
     if recorded:
-        record_delivery(tmp_path, recorded)
-    assert delivered(read_run(tmp_path)).startswith(f"`policy/` holds the weights {told}")
+        record_final_weights(tmp_path, recorded)
+    assert describe_final_weights(read_run(tmp_path)).startswith(f"`policy/` holds the weights {told}")

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping
 
 from lit_rlhf.history.run import Run
 from lit_rlhf.report.curves import Curve, Json
-from lit_rlhf.report.event_summary import GRAVITY, combined_shares, gravest, notable
+from lit_rlhf.report.event_summary import SEVERITY, combined_shares, most_severe, notable
 from lit_rlhf.report.words import shortened, visible
 
-MOST_MARKS = 60  # iterations of a run
+MAX_MARKERS = 60  # iterations of a run
 BROKEN = "not finite"
 SYMBOLS = {
     "stop": ("x", "#dc2626"),
@@ -21,14 +21,14 @@ SYMBOLS = {
 }
 
 
-class Marks:
-    """One for each iteration, which has the symbol of its gravest event and tells of them all."""
+class EventMarkers:
+    """One for each iteration, which has the symbol of its most severe event and tells of them all."""
 
     def __init__(self, run: Run) -> None:
         self.run, shares = run, combined_shares(run)
-        shown = notable(run.events, MOST_MARKS)
+        shown = notable(run.events, MAX_MARKERS)
         self.left_out = len({event.step for event in run.events}) - len(shown)
-        self.kinds: dict[int, str] = {step: gravest(events) for step, events in shown.items()}
+        self.kinds: dict[int, str] = {step: most_severe(events) for step, events in shown.items()}
         self.lines = {
             step: [*dict.fromkeys(shortened(each.sentence, 400) for each in events), *filter(None, [shares.get(step)])]
             for step, events in shown.items()
@@ -43,12 +43,12 @@ class Marks:
         kinds, lines = dict(self.kinds), dict(self.lines)
         for metric, curve in curves.items():
             broken = list(curve.broken.items())
-            for step, value in broken[:: math.ceil(len(broken) / MOST_MARKS) or 1]:
+            for step, value in broken[:: math.ceil(len(broken) / MAX_MARKERS) or 1]:
                 kinds.setdefault(step, BROKEN)
                 lines[step] = [f"{metric} is {value}.", *lines.get(step, [])]
         if not kinds:
             return None
-        steps = sorted(kinds, key=lambda step: (BROKEN, *GRAVITY).index(kinds[step]))  # the gravest on top
+        steps = sorted(kinds, key=lambda step: (BROKEN, *SEVERITY).index(kinds[step]))  # the most severe on top
         marker = {
             "symbol": [SYMBOLS[kinds[step]][0] for step in steps],
             "color": colour or [SYMBOLS[kinds[step]][1] for step in steps],

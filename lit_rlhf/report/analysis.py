@@ -19,12 +19,12 @@ from lit_rlhf.conditions.metric_names import (
     TRUTHS,
     VALIDATION,
 )
-from lit_rlhf.conditions.no_learning import Obstacle
+from lit_rlhf.conditions.no_learning import NoLearningCause
 from lit_rlhf.conditions.standard import standard_conditions
 from lit_rlhf.conditions.trends import SIGMAS, rises
 from lit_rlhf.events import Event
 from lit_rlhf.history.reading import History, finite_values
-from lit_rlhf.report.thinning import JUDGED_WHOLE, telling_rows
+from lit_rlhf.report.downsampling import JUDGED_WHOLE, downsample
 
 EDGE = 5  # iterations whose mean stands for a run's start, or for its end
 LEAST_GAIN = 0.05  # of reward/std, or a long run could prove a gain that nobody would notice
@@ -73,7 +73,7 @@ class Alarm:
     lasts: bool  # to the run's end
 
 
-class Course:
+class RunAnalysis:
     """A run's history without the stretches that were held, or undone by putting back earlier weights."""
 
     def __init__(self, history: History, events: Sequence[Event]) -> None:
@@ -125,7 +125,7 @@ class Course:
         return is_graded(kinds)
 
     @property
-    def stood_still(self) -> bool:
+    def never_updated(self) -> bool:
         """Whether the policy never changed, so that any rise is luck."""
         return any(self.values(name) and not any(self.values(name)) for name in ("actor/lr", "actor/grad_norm"))
 
@@ -154,7 +154,7 @@ class Course:
 
     def learnt(self) -> bool:
         has_risen = self.score_rose() or self.score_rose(name=TASK_SCORE) or self.validation_rose()
-        return has_risen and not self.stood_still
+        return has_risen and not self.never_updated
 
     def gained(self) -> bool:
         """More than `learnt` asks, for a run that went wrong before: its score may have risen by the same hack."""
@@ -165,7 +165,7 @@ class Course:
     @cached_property
     def judged(self) -> History:
         """The rows that conditions are replayed on: all, unless the run is long."""
-        return telling_rows(self.rows)
+        return downsample(self.rows)
 
     @cached_property
     def alarms(self) -> dict[str, Alarm]:
@@ -174,9 +174,9 @@ class Course:
         return {name: alarm for name, alarm in found.items() if alarm}
 
     @property
-    def obstacle(self) -> Obstacle | None:
+    def no_learning_cause(self) -> NoLearningCause | None:
         """What keeps it from learning at its end."""
-        return self.no_learning.obstacle()
+        return self.no_learning.find_cause()
 
     @cached_property
     def no_learning(self) -> NoLearning:

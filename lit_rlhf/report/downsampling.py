@@ -27,11 +27,11 @@ from lit_rlhf.history.reading import History
 
 JUDGED_WHOLE = 5_000  # iterations
 OPENING, ENDING, SPREAD, VALIDATIONS = 200, 1_000, 2_000, 500
-BLOCK, JOLTS = 50, 2  # iterations; and how many places are kept for each metric
+BLOCK, SHARPEST_MOVES = 50, 2  # iterations; and how many places are kept for each metric
 WATCHED = (SCORE, KL, STEP_KL, ENGINE_KL, ENTROPY, LENGTH, DIVERSITY, GRAD_NORM, LOSS)
 
 
-def telling_rows(rows: History) -> History:
+def downsample(rows: History) -> History:
     """The start, the end, an even sample, and the surroundings of each metric's sharpest moves."""
     if len(rows) <= JUDGED_WHOLE:
         return rows
@@ -40,19 +40,19 @@ def telling_rows(rows: History) -> History:
     kept = {*every[:OPENING], *every[-ENDING:], *every[:: len(rows) // SPREAD]}
     kept.update(validated[:: -math.ceil(len(validated) / VALIDATIONS) or 1])
     for name in WATCHED:
-        for start in _jolts(rows, name):
+        for start in _sharpest_moves(rows, name):
             kept.update(every[start - BLOCK : start + 2 * BLOCK])
     return [rows[at] for at in sorted(kept)]
 
 
-def _jolts(rows: History, name: str) -> Iterator[int]:
+def _sharpest_moves(rows: History, name: str) -> Iterator[int]:
     """Where the blocks start that lie furthest from their two neighbours."""
     blocks = {at: [row[name] for _, row in rows[at : at + BLOCK] if name in row] for at in range(0, len(rows), BLOCK)}
     starts = [at for at, values in blocks.items() if values]
     levels = [mean(blocks[at]) for at in starts]
 
-    def jolt(at: int) -> float:
+    def sharpness(at: int) -> float:
         size = abs(2 * levels[at] - levels[at - 1] - levels[at + 1])
         return math.inf if math.isnan(size) else size
 
-    return (starts[at] for at in heapq.nlargest(JOLTS, range(1, len(starts) - 1), key=jolt))
+    return (starts[at] for at in heapq.nlargest(SHARPEST_MOVES, range(1, len(starts) - 1), key=sharpness))

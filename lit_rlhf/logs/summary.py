@@ -34,7 +34,7 @@ _NEEDED_IN_RL = {
 }
 
 
-def account(log: Log) -> list[str]:
+def summarize_log(log: Log) -> list[str]:
     return [
         _extent(log),
         *log.source.notes,

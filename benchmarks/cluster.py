@@ -8,7 +8,7 @@ import sys
 
 import transformers
 
-from lit_rlhf.checks.fitting import gib
+from lit_rlhf.checks.capacity import gib
 from tests.cluster.simulation import LLAMA_70B, MIXTURE, PIPELINED, QWEN3_30B_A3B, SHIPPED, Outcome, simulate
 
 

@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_leaves
 from transformers import AutoModelForCausalLM
 
 from benchmarks.runs import GIB, fit
-from lit_rlhf.checks.quick import stability_callbacks
+from lit_rlhf.checks.preflight import stability_callbacks
 from lit_rlhf.cli.configured import ConfiguredRun
 from lit_rlhf.cli.terminal import plain_terminal
 from lit_rlhf.engines import Request, TorchEngine

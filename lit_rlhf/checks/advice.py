@@ -19,7 +19,7 @@ import torch
 from lit_rlhf.callbacks import AdaptiveKL, DualClip, EarlyStop, Rollback, StepBrake
 from lit_rlhf.callbacks.hooks.coefficient import Controller
 from lit_rlhf.checks.overview import configured_iterations
-from lit_rlhf.checks.quick import stability_callbacks
+from lit_rlhf.checks.preflight import stability_callbacks
 from lit_rlhf.checks.setup import Setup
 from lit_rlhf.conditions import Above
 from lit_rlhf.datamodule import RolloutDataModule

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from lightning.pytorch import Trainer
 
-from lit_rlhf.checks.fitting import gib
+from lit_rlhf.checks.capacity import gib
 from lit_rlhf.checks.memory import estimate_memory
 from lit_rlhf.checks.setup import Data, Setup
 from lit_rlhf.datamodule import RolloutDataModule

@@ -18,12 +18,12 @@ from lightning.pytorch import Callback
 
 from lit_rlhf.checks import overview, rows
 from lit_rlhf.checks.advice import misleading_settings
-from lit_rlhf.checks.fitting import is_hopeless, remedy, shortage
-from lit_rlhf.checks.quick import check_callbacks, check_layout, check_validation_metrics
-from lit_rlhf.checks.rehearsal import Rehearsal
+from lit_rlhf.checks.capacity import is_far_too_large, remedy, shortage
+from lit_rlhf.checks.dry_run import DryRun
+from lit_rlhf.checks.preflight import check_callbacks, check_layout, check_validation_metrics
+from lit_rlhf.checks.reward_probe import try_reward
 from lit_rlhf.checks.setup import GIB, Machine, Module, Setup, rewards_of
-from lit_rlhf.checks.trial import try_reward
-from lit_rlhf.checks.watched import check_training_metrics
+from lit_rlhf.checks.watched_metrics import check_training_metrics
 from lit_rlhf.cli import printable, tell
 from lit_rlhf.cli.configured import ConfiguredRun
 from lit_rlhf.cli.options import CHECK_OPTIONS
@@ -40,17 +40,17 @@ def run(arguments: list[str]) -> None:
     findings = _Findings(sys.stdout)
     with plain_terminal(), redirect_stdout(sys.stderr):  # what a user's reward prints is no finding
         cli = _CheckedRun(arguments)
-        if cli.trainer.is_global_zero:  # the rehearsal's other ranks run this command too
+        if cli.trainer.is_global_zero:  # the dry run's other ranks run this command too
             _inspect(cli, findings)
         if cli.options.run and not findings.problems:
-            lines = Rehearsal(cli.build_again, cli.datamodule, cli.trainer.run_folder.path).run()
-            findings.show("Rehearsal", lines if cli.trainer.is_global_zero else [])
+            lines = DryRun(cli.build_again, cli.datamodule, cli.trainer.run_folder.path).run()
+            findings.show("Dry run", lines if cli.trainer.is_global_zero else [])
     if findings.problems:
         for problem in findings.problems[:-1]:
             tell("error", problem)
         raise UsageError(findings.problems[-1])
     if cli.trainer.is_global_zero:
-        advice = "" if cli.options.run else " `check --run` rehearses it."
+        advice = "" if cli.options.run else " `check --run` does a dry run."
         print(f"Found nothing that would fail.{advice}")
 
 
@@ -89,7 +89,9 @@ class _CheckedRun(ConfiguredRun):
             raise UsageError(f"{error}. Sizes are numbers of GiB.") from error
         require_positive(device_memory=self.options.device_memory, host_memory=self.options.host_memory)
         if self.options.run and (self.options.device_memory or self.options.host_memory):
-            raise UsageError("--run rehearses on this machine, so it goes without --device_memory and --host_memory.")
+            raise UsageError(
+                "--run does a dry run on this machine, so it goes without --device_memory and --host_memory."
+            )
         super().__init__("check", rest)
 
     def before_instantiate_classes(self) -> None:
@@ -173,10 +175,10 @@ def _inspect(cli: _CheckedRun, findings: _Findings) -> None:
         for sentence in advice:
             warn(sentence)
         if problem := shortage(setup):
-            # The rehearsal measures what is only estimated here.
-            if not cli.options.run or is_hopeless(setup):
+            # The dry run measures what is only estimated here.
+            if not cli.options.run or is_far_too_large(setup):
                 raise UsageError(f"{problem}. {remedy(setup)}")
-            warn(f"{problem}. The rehearsal will show.")
+            warn(f"{problem}. The dry run will show.")
 
 
 def _try_run_folder(folder: RunFolder, ckpt_path: str | None) -> None:

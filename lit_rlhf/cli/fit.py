@@ -9,7 +9,7 @@ import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from lit_rlhf.checks.quick import quick_check
+from lit_rlhf.checks.preflight import preflight_check
 from lit_rlhf.cli.configured import ConfiguredRun
 from lit_rlhf.cli.terminal import plain_terminal
 
@@ -18,7 +18,7 @@ def run(arguments: list[str]) -> None:
     with _imports_frozen(), plain_terminal():
         cli = ConfiguredRun("fit", arguments)
         cli.trainer.run_folder.find_checkpoint(cli.config.ckpt_path)  # before the prompts are read
-        quick_check(cli.model, cli.datamodule, cli.trainer)
+        preflight_check(cli.model, cli.datamodule, cli.trainer)
         cli.trainer.fit(cli.model, datamodule=cli.datamodule, ckpt_path=cli.config.ckpt_path)
 
 

@@ -6,7 +6,7 @@ from torch.distributed._tools.mem_tracker import MemTracker
 from transformers import AutoConfig
 
 from lit_rlhf import RLHFModule, RLHFTrainer, RolloutDataModule
-from lit_rlhf.checks.fitting import remedy, shortage
+from lit_rlhf.checks.capacity import remedy, shortage
 from lit_rlhf.checks.memory import estimate_memory, estimate_stage
 from lit_rlhf.checks.setup import GIB, Machine, Setup
 from lit_rlhf.cli.configured import ConfiguredRun

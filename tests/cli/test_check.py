@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 from lit_rlhf import DPOModule, RLHFModule, SFTModule
 from lit_rlhf.callbacks import EntropyBonus, Leash
 from lit_rlhf.callbacks.hooks.snapshots import SnapshotStore
-from lit_rlhf.checks.observer import Observer
+from lit_rlhf.checks.dry_run_monitor import DryRunMonitor
 from lit_rlhf.checks.setup import Machine
 from lit_rlhf.engines import TorchEngine
 from tests.tiny import ROOT, read_metrics, write_jsonl
@@ -209,7 +209,7 @@ def test_an_estimate_alone_does_not_stop_fit(check, monkeypatch):
     assert status == 0 and "warning: Training needs about" in err
 
 
-def test_the_rehearsal_leaves_the_run_folder_alone(check, caplog):
+def test_the_dry_run_leaves_the_run_folder_alone(check, caplog):
     Path("run").mkdir()
     Path("run/metrics.csv").write_text("mine")
     before = set(Path().rglob("*"))
@@ -217,7 +217,7 @@ def test_the_rehearsal_leaves_the_run_folder_alone(check, caplog):
 
     status, out, err = check("--run", *flags, "-c", ROOT / "callbacks/recommended.yaml", "--trainer.logger=true")
 
-    assert status == 0 and "rehearsal/iteration" not in err + caplog.text, err
+    assert status == 0 and "dry_run/iteration" not in err + caplog.text, err
     assert set(Path().rglob("*")) == before and Path("run/metrics.csv").read_text() == "mine"
     engine_kls = re.findall(r"responses of 6 tokens, kl/engine (\S+)\.\n", out)
     assert len(engine_kls) == 2 and max(map(float, engine_kls)) < 1e-6 and "Peak memory" in out
@@ -231,14 +231,14 @@ def test_the_rehearsal_leaves_the_run_folder_alone(check, caplog):
         ("--trainer.callbacks+=Warn --trainer.callbacks.when=response/turns>1", None, "never logged"),
     ],
 )
-def test_the_rehearsal_finds_what_only_running_shows(check, monkeypatch, flags, broken, cause):
+def test_the_dry_run_finds_what_only_running_shows(check, monkeypatch, flags, broken, cause):
     if broken:
         monkeypatch.setattr(SnapshotStore, broken, lambda *_: None)
     status, _, err = check("--run", *flags.split())
-    assert status == 2 and cause in err and not list(Path().glob(".rehearsal*"))
+    assert status == 2 and cause in err and not list(Path().glob(".dry-run*"))
 
 
-def test_the_rehearsal_holds_one_set_of_models_and_measures_an_engine_before_it_rests(check, monkeypatch):
+def test_the_dry_run_holds_one_set_of_models_and_measures_an_engine_before_it_rests(check, monkeypatch):
     loaded, alive, events, load = [], [], [], RLHFModule.configure_model
 
     def note_and_load(module):
@@ -247,15 +247,15 @@ def test_the_rehearsal_holds_one_set_of_models_and_measures_an_engine_before_it_
         load(module)
 
     monkeypatch.setattr(RLHFModule, "configure_model", note_and_load)
-    monkeypatch.setattr(Observer, "_poll", lambda *_: None)  # as on a GPU
-    monkeypatch.setattr(Observer, "_measure", lambda _: events.append("measure"))
+    monkeypatch.setattr(DryRunMonitor, "_poll", lambda *_: None)  # as on a GPU
+    monkeypatch.setattr(DryRunMonitor, "_measure", lambda _: events.append("measure"))
     monkeypatch.setattr(TorchEngine, "rest", lambda _: events.append("rest"))
 
     assert check("--run")[0] == 0 and alive == [False]
     assert "rest" in events and all(before == "measure" for before, now in pairwise(["", *events]) if now == "rest")
 
 
-def test_the_rehearsal_runs_on_two_ranks(config, monkeypatch):
+def test_the_dry_run_runs_on_two_ranks(config, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     arguments = ["check", "--run", "-c", config, "--trainer.devices=2", "--trainer.accelerator=cpu"]
 

@@ -66,7 +66,7 @@ def test_fit_report_validate_export_and_resume(command, task_config, task, flags
 
 
 @pytest.mark.parametrize("task", SUPERVISED)
-def test_check_shows_what_is_trained_on_and_rehearses(command, task_config, task):
+def test_check_shows_what_is_trained_on_and_does_a_dry_run(command, task_config, task):
     status, out, _ = command("check", "-c", task_config(task), "-c", RECOMMENDED, "--run")
     assert (
         status == 0 and ("⟦" in out) == (task != "reward") and "Adam's moments" in out and "a rollback the first" in out

@@ -1,4 +1,4 @@
-"""The callback that watches a rehearsal: weights, metrics, time and peak memory."""
+"""The callback that watches a dry run: weights, metrics, time and peak memory."""
 
 import gc
 import threading
@@ -12,12 +12,12 @@ from lit_rlhf.parallel import ranks
 from lit_rlhf.parallel.fsdp import local
 from lit_rlhf.rollout import Rollout
 
-ITERATION = "rehearsal/iteration"
+ITERATION = "dry_run/iteration"
 _POLL_SECONDS = 0.01
 
 
-class Observer(Callback):
-    """It serves both trainers of a rehearsal, and so its lists have an entry for each."""
+class DryRunMonitor(Callback):
+    """It serves both trainers of a dry run, and so its lists have an entry for each."""
 
     def __init__(self) -> None:
         self.weights_before: list[int] = []

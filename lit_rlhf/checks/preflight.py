@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from lit_rlhf.callbacks.base import CoefficientCallback, StabilityCallback
 from lit_rlhf.callbacks.hooks.coefficient import require_one_controller
-from lit_rlhf.checks.fitting import is_hopeless, remedy, shortage
+from lit_rlhf.checks.capacity import is_far_too_large, remedy, shortage
 from lit_rlhf.checks.setup import Data, Module, Setup
 from lit_rlhf.datamodule import RolloutDataModule
 from lit_rlhf.errors import UsageError, suggest, warn
@@ -15,7 +15,7 @@ from lit_rlhf.trainer import RLHFTrainer
 from lit_rlhf.training.validation import validation_metric_names
 
 
-def quick_check(module: Module, data: Data, trainer: RLHFTrainer) -> None:
+def preflight_check(module: Module, data: Data, trainer: RLHFTrainer) -> None:
     check_launch(trainer)
     check_callbacks(module, trainer)
     check_layout(module, data, trainer)
@@ -25,7 +25,7 @@ def quick_check(module: Module, data: Data, trainer: RLHFTrainer) -> None:
     with suppress(Exception):  # a model that cannot be built without weights may still train
         setup = Setup.of(module, data, trainer)
     if setup and (problem := shortage(setup)):
-        if is_hopeless(setup):
+        if is_far_too_large(setup):
             raise UsageError(f"{problem}. {remedy(setup)}")
         warn(f"{problem}. {remedy(setup)}")
 

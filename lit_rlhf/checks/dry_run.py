@@ -17,8 +17,8 @@ from lightning.pytorch import Callback
 
 from lit_rlhf.callbacks import Rollback, StabilityCallback
 from lit_rlhf.callbacks.base import for_task
-from lit_rlhf.checks.fitting import gib
-from lit_rlhf.checks.observer import ITERATION, Observer
+from lit_rlhf.checks.capacity import gib
+from lit_rlhf.checks.dry_run_monitor import ITERATION, DryRunMonitor
 from lit_rlhf.checks.overview import measured_prompts
 from lit_rlhf.checks.rows import measured_rows
 from lit_rlhf.checks.setup import Data, Module
@@ -32,7 +32,7 @@ from lit_rlhf.trainer import RLHFTrainer
 
 log = logging.getLogger("lit_rlhf")
 
-_OWN_ROLLBACK = "Rehearsal"
+_OWN_ROLLBACK = "DryRun"
 _TRAINER_OPTIONS = {
     "logger": False,
     "profiler": None,
@@ -49,14 +49,14 @@ _TRAINER_OPTIONS = {
 Build = Callable[[], tuple[Module, list[Callback], Callable[..., RLHFTrainer]]]
 
 
-class Rehearsal:
+class DryRun:
     """Every rank runs it, as Lightning's launcher starts the same command for each."""
 
     def __init__(self, build: Build, data: Data, run_folder: Path) -> None:
-        self.build, self.data, self.observer = build, data, Observer()
+        self.build, self.data, self.monitor = build, data, DryRunMonitor()
         # Beside the run folder, where the real checkpoints must find room and every node can write.
         beside = next(folder for folder in run_folder.parents if folder.is_dir())
-        self.folder = beside / f".rehearsal-{uuid.uuid4().hex[:8]}"
+        self.folder = beside / f".dry-run-{uuid.uuid4().hex[:8]}"
         self.checkpoint_bytes = 0
         if isinstance(data, RolloutDataModule):
             unshaped = Shaping(False, None, False)
@@ -71,7 +71,7 @@ class Rehearsal:
             self._fit(2, "a resume, an iteration and a rollback")
         except torch.OutOfMemoryError as error:
             raise UsageError(
-                f"The rehearsal ran out of memory: {first_line(error):.120} Lower model.micro_batch_tokens or the "
+                f"The dry run ran out of memory: {first_line(error):.120} Lower model.micro_batch_tokens or the "
                 "engine's share, or set model.gradient_checkpointing."
             ) from error
         finally:
@@ -84,12 +84,12 @@ class Rehearsal:
         module, callbacks, make_trainer = self.build()
         if isinstance(module, RLHFModule):
             module.algorithm = replace(module.algorithm, critic_warmup_iterations=0)
-        callbacks = [self.observer, *_rehearsed(for_task(callbacks, task_of(module)))]
+        callbacks = [self.monitor, *_for_dry_run(for_task(callbacks, task_of(module)))]
         trainer = make_trainer(
             default_root_dir=self.folder, max_steps=iteration, callbacks=callbacks, **_TRAINER_OPTIONS
         )
         if trainer.is_global_zero:
-            print(f"Rehearsing {what}.", file=sys.stderr, flush=True)
+            print(f"Dry run: {what}.", file=sys.stderr, flush=True)
         self._stretch(module)
         trainer.fit(module, datamodule=self.data, ckpt_path="last")
         self.folder = trainer.run_folder.path
@@ -109,20 +109,20 @@ class Rehearsal:
         data.train_batches = kind(list(islice(cycle(by_length), size)) * 2, size, seed=0, shuffle=False)
 
     def _require_right_weights(self) -> None:
-        seen = self.observer
+        seen = self.monitor
         if seen.weights_after[0] == seen.weights_before[0]:
-            raise UsageError("In the rehearsal, an iteration left the weights as they were. Raise the learning rate.")
+            raise UsageError("In the dry run, an iteration left the weights as they were. Raise the learning rate.")
         if seen.weights_before[1] != seen.weights_at_end[0]:
-            raise UsageError("In the rehearsal, the resumed weights were not the saved ones.")
+            raise UsageError("In the dry run, the resumed weights were not the saved ones.")
         if seen.weights_at_end[1] != seen.weights_before[0]:
-            raise UsageError("In the rehearsal, a rollback did not bring back the starting weights.")
+            raise UsageError("In the dry run, a rollback did not bring back the starting weights.")
 
     def _findings(self) -> list[str]:
-        peaks = ranks.gather(lambda: self.observer.peaks)
+        peaks = ranks.gather(lambda: self.monitor.peaks)
         sampling, training = (gib(max(peak[phase] for peak in peaks)) for phase in ("sampling", "training"))
         while_sampling = f"{sampling} while sampling, " * isinstance(self.data, RolloutDataModule)
         return [
-            *(f"Iteration {number}: {_summed_up(each)}." for number, each in enumerate(self.observer.metrics, 1)),
+            *(f"Iteration {number}: {_summed_up(each)}." for number, each in enumerate(self.monitor.metrics, 1)),
             f"Peak memory of a rank: {while_sampling}{training} while training.",
             "An update changed the weights, a resume brought back the saved ones, and a rollback the first.",
             f"A checkpoint takes {gib(self.checkpoint_bytes)}.",
@@ -136,7 +136,7 @@ def _summed_up(metrics: dict[str, float]) -> str:
     return f"{seconds}, responses of {metrics['response/length']:.0f} tokens, kl/engine {metrics['kl/engine']:.2g}"
 
 
-def _rehearsed(callbacks: list[Callback]) -> list[Callback]:
+def _for_dry_run(callbacks: list[Callback]) -> list[Callback]:
     """The config's stability callbacks only watch, which finds a misspelt metric. Any other may write anywhere."""
     watchers = [callback for callback in callbacks if isinstance(callback, StabilityCallback)]
     store = next((each.snapshots.store for each in watchers if isinstance(each, Rollback)), None)

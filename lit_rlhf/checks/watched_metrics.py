@@ -2,7 +2,7 @@
 
 from lightning.pytorch.callbacks import Timer
 
-from lit_rlhf.checks.quick import stability_callbacks
+from lit_rlhf.checks.preflight import stability_callbacks
 from lit_rlhf.checks.setup import Data, Module
 from lit_rlhf.datamodule import RolloutDataModule
 from lit_rlhf.errors import UsageError, suggest

@@ -36,7 +36,7 @@ def shortage(setup: Setup) -> str | None:
     return None
 
 
-def is_hopeless(setup: Setup) -> bool:
+def is_far_too_large(setup: Setup) -> bool:
     """Whether the run fails however wrong the estimate's guesses are."""
     return estimate_memory(setup).least > setup.machine.hard_limit
 

@@ -17,13 +17,13 @@ from lit_rlhf.parallel.launch import check_launch
 from lit_rlhf.parallel.strategies import strategy_options
 from lit_rlhf.run.console import Console
 from lit_rlhf.run.folder import RunFolder
+from lit_rlhf.run.interrupted_iteration import InterruptedIteration
 from lit_rlhf.run.loggers import LoggingTrainer
 from lit_rlhf.run.recorder import Recorder
 from lit_rlhf.run.reporter import Reporter
 from lit_rlhf.run.resource_monitor import ResourceMonitor
 from lit_rlhf.run.saving import Checkpoints, PolicyExport
 from lit_rlhf.run.tracking import Tracking
-from lit_rlhf.run.unfinished import Unfinished
 
 DEFAULTS: dict[str, Any] = {
     "logger": None,  # none; a preset could not add to `false`
@@ -72,7 +72,13 @@ class RLHFTrainer(LoggingTrainer):
         callbacks = [given] if isinstance(given, Callback) else list(given)
         config = config and without_secrets(config)
         recorder = Recorder(folder, config, save_rollouts)
-        callbacks += [Unfinished(recorder), recorder, PolicyExport(folder), Tracking(config), Reporter(folder)]
+        callbacks += [
+            InterruptedIteration(recorder),
+            recorder,
+            PolicyExport(folder),
+            Tracking(config),
+            Reporter(folder),
+        ]
         callbacks.append(ResourceMonitor(folder))
         has_own_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
         if options.pop("enable_progress_bar", None) is not False and not has_own_bar:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from lit_rlhf.callbacks.hooks.coefficient import Coefficient, require_one_controller
 from lit_rlhf.callbacks.hooks.event_log import record
 from lit_rlhf.callbacks.hooks.host import require_open_strategy
-from lit_rlhf.callbacks.hooks.watch import Watch, run_progress
+from lit_rlhf.callbacks.hooks.metric_reader import MetricReader, run_progress
 from lit_rlhf.causes.lab import lab_of
 from lit_rlhf.conditions import Reading, When, parse_conditions
 from lit_rlhf.conditions.base import BEFORE_TRAINING, Window
@@ -141,7 +141,7 @@ class StabilityCallback(Callback):
         """The weights have gone back to what they were at `step`."""
         for condition in self.conditions:
             condition.forget_after(step)
-        self.watch.read(trainer)  # what it has not yet judged describes the abandoned weights
+        self.reader.read(trainer)  # what it has not yet judged describes the abandoned weights
 
     def on_new_baseline(self, baseline: Baseline) -> None:
         """The prompts or the reward have changed, so scores no longer compare with earlier ones."""
@@ -176,7 +176,7 @@ class StabilityCallback(Callback):
 
     def read(self, trainer: Any, step: int) -> Reading:
         """Empty while updates are held, as the scores then mean nothing."""
-        values, lab = self.watch.read(trainer), lab_of(trainer)
+        values, lab = self.reader.read(trainer), lab_of(trainer)
         return Reading(step, self._progress, {} if lab is not None and lab.is_holding else values)
 
     def observe(self, trainer: Any) -> None:
@@ -201,7 +201,7 @@ class StabilityCallback(Callback):
         require_one_controller(trainer.callbacks)
         if self.needs_tensors:
             require_open_strategy(trainer, self.name)
-        self.watch = Watch(self.name, self.watched_metrics(), self.required_metrics())
+        self.reader = MetricReader(self.name, self.watched_metrics(), self.required_metrics())
 
     def on_sanity_check_start(self, trainer: Any, pl_module: Any) -> None:
         self.on_train_start(trainer, pl_module)
@@ -227,25 +227,25 @@ class StabilityCallback(Callback):
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         self.observe(trainer)
-        self.watch.after_batch(trainer)
+        self.reader.after_batch(trainer)
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         if not self._running:
             return
         if trainer.sanity_checking and trainer.num_sanity_val_steps != float("inf"):
-            self.watch.read(trainer)  # a few batches are no measurement, but they show which metrics exist
+            self.reader.read(trainer)  # a few batches are no measurement, but they show which metrics exist
         else:
             self.observe(trainer)
-        self.watch.validations += not trainer.sanity_checking
+        self.reader.validations += not trainer.sanity_checking
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         self.observe(trainer)
-        self.watch.epochs += 1
+        self.reader.epochs += 1
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self.observe(trainer)  # the module's own `on_train_epoch_end` came after ours
         self._running = False
-        self.watch.after_training(trainer)
+        self.reader.after_training(trainer)
 
     @property
     def state_key(self) -> str:

@@ -3,7 +3,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lit_rlhf.callbacks.base import Decision, StabilityCallback
-from lit_rlhf.callbacks.hooks.health import HealthySnapshots, awaited_judges, sees_harm
+from lit_rlhf.callbacks.hooks.health import HealthySnapshots, awaited_metrics, sees_harm
 from lit_rlhf.callbacks.hooks.host import require_open_strategy
 from lit_rlhf.callbacks.hooks.snapshots import SnapshotStore
 from lit_rlhf.conditions import Above, Below, Collapse, Condition, Reading, When
@@ -93,7 +93,7 @@ class EarlyStop(StabilityCallback):
         if self._restores and (decision or not self._stopped):
             self._keep_best(reading)
         if decision and self._restores and self._ranks() and not self._reached_goal():
-            while self.snapshots.on_probation:  # any that are left met no harm
+            while self.snapshots.candidates:  # any that are left met no harm
                 self.snapshots.promote()
             best = self.snapshots.healthy.step
             remedy = f"end the run with the weights of step {best}"
@@ -118,7 +118,7 @@ class EarlyStop(StabilityCallback):
         self.collapse.restart(baseline)
         if self._restores and is_affected(self.best or "", baseline):
             self.recent = []
-            for snapshot in (self.snapshots.healthy, *self.snapshots.on_probation):
+            for snapshot in (self.snapshots.healthy, *self.snapshots.candidates):
                 snapshot.score = -math.inf
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
@@ -131,19 +131,19 @@ class EarlyStop(StabilityCallback):
 
     def _keep_best(self, reading: Reading) -> None:
         self.collapse.update(reading)
-        judges = [*self.conditions, self.collapse]
-        self.snapshots.review(reading, judges)
+        conditions = [*self.conditions, self.collapse]
+        self.snapshots.review(reading, conditions)
         value = reading.values.get(self.best or "", math.nan)
         if not math.isfinite(value):
             return
         smooth = TRAINING_SMOOTH if self.best == SCORE else 1
         self.recent = [*self.recent, self.sign * value][-smooth:]
         score, newest = mean(self.recent), self.snapshots.newest
-        has_room = len(self.snapshots.on_probation) < self.snapshots.calm
+        has_room = len(self.snapshots.candidates) < self.snapshots.calm
         if reading.step == newest.step:
             newest.score = score
-        elif score > newest.score and has_room and not sees_harm(judges):
-            self.snapshots.propose(reading.step, awaited_judges(judges, reading.step, self.watch.seen), score)
+        elif score > newest.score and has_room and not sees_harm(conditions):
+            self.snapshots.propose(reading.step, awaited_metrics(conditions, reading.step, self.reader.seen), score)
 
     def _ranks(self) -> bool:
         """Whether the metric that ranks weights has been logged at all."""

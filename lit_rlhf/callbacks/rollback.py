@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lit_rlhf.callbacks.base import CoefficientCallback, Decision, announce_baseline
-from lit_rlhf.callbacks.hooks.health import HealthySnapshots, awaited_judges, sees_harm
+from lit_rlhf.callbacks.hooks.health import HealthySnapshots, awaited_metrics, sees_harm
 from lit_rlhf.callbacks.hooks.host import veto
 from lit_rlhf.callbacks.hooks.investigator import Investigator
 from lit_rlhf.callbacks.hooks.learning_rate import cut_learning_rate, describe_cut
@@ -184,11 +184,11 @@ class Rollback(CoefficientCallback):
             self.carry_out(trainer, step, self._watch_reward(lab, batch, step))
             if self.investigator.is_holding:
                 pl_module.objective.halt()
-        if self.warn_only or self._stopped or self.snapshots.on_probation or sees_harm(self.conditions):
+        if self.warn_only or self._stopped or self.snapshots.candidates or sees_harm(self.conditions):
             return
         if self._is_due(trainer):
             self.snapshots.propose(
-                trainer.global_step, awaited_judges(self.conditions, trainer.global_step, self.watch.seen)
+                trainer.global_step, awaited_metrics(self.conditions, trainer.global_step, self.reader.seen)
             )
             self.proposed_at, self.proposed_epoch = trainer.global_step, trainer.current_epoch
             self._proposed_time = time.perf_counter()

@@ -41,8 +41,8 @@ class StepBrake(StabilityCallback):
         trainer.should_stop |= self.end_run
 
     def observe(self, trainer: Any) -> None:
-        seen_in_time = set(self.watch.seen)
-        late = self.watch.read(trainer).keys()  # too late to act on, and not to be taken for the next iteration's
+        seen_in_time = set(self.reader.seen)
+        late = self.reader.read(trainer).keys()  # too late to act on, and not to be taken for the next iteration's
         # RLHFModule logs kl/step late only where an iteration has no further update to drop.
         if (unseen := late - seen_in_time) and not isinstance(trainer.lightning_module, ListsLateMetrics):
             warn(f"{self.name} cannot act on {min(unseen)!r}, which is logged only after the updates.")

@@ -20,7 +20,7 @@ from lit_rlhf.report.words import number, visible
 from lit_rlhf.rollout import Rollout
 from lit_rlhf.run.messages import places, results, summary, typical_response, verdict
 from lit_rlhf.run.progress import Progress
-from lit_rlhf.run.reporter import harmless, planned_iterations
+from lit_rlhf.run.reporter import planned_iterations, warn_on_failure
 from lit_rlhf.run.screen import Screen
 
 log = logging.getLogger("lit_rlhf")
@@ -93,7 +93,7 @@ class Console(Callback):
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if screen := self._close():
             screen.line("")
-            with harmless("sum the run up"):
+            with warn_on_failure("sum the run up"):
                 screen.show(summary(read_run(self.folder)))
             screen.show(results(self.folder, *RESULT_FOLDERS.values(), REPORT_FILE))
 
@@ -124,7 +124,7 @@ class Console(Callback):
 
     def _end_iteration(self, screen: Screen, validated: bool) -> None:
         if (started := time.monotonic()) >= self._diagnosis_due:
-            with harmless("diagnose the run"):
+            with warn_on_failure("diagnose the run"):
                 self._diagnose(screen)
             self._diagnosis_due = started + (time.monotonic() - started) / DIAGNOSIS_SHARE
         if not screen.is_terminal:

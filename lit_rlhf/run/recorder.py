@@ -17,8 +17,8 @@ from lit_rlhf.logged import FreshMetrics
 from lit_rlhf.parallel import ranks
 from lit_rlhf.parallel.storage import write_on_rank_zero
 from lit_rlhf.rollout import Rollout, response_rows
+from lit_rlhf.run.damaged_records import drop_records_after
 from lit_rlhf.run.folder import RunFolder
-from lit_rlhf.run.salvage import drop_records_after
 from lit_rlhf.run.table import MetricsTable
 from lit_rlhf.tasks import task_of
 

@@ -48,13 +48,13 @@ class Reporter(Callback):
     def _begin(self, trainer: Trainer, planned: int | None) -> None:
         self._has_begun, self._planned = True, planned
         if trainer.is_global_zero:
-            with harmless("write the run's status"):
+            with warn_on_failure("write the run's status"):
                 Status("running", planned).write(self.folder.path)
 
     def _end(self, trainer: Trainer, state: State, error: str = "") -> None:
         self._has_begun = False
         if trainer.is_global_zero:
-            with harmless("write the report"):
+            with warn_on_failure("write the report"):
                 Status(state, self._planned, masked(error)).write(self.folder.path)
                 write_report([read_run(self.folder.path)], self.folder.path / REPORT_FILE)
 
@@ -66,7 +66,7 @@ def planned_iterations(trainer: Trainer) -> int | None:
 
 
 @contextmanager
-def harmless(task: str) -> Iterator[None]:
+def warn_on_failure(task: str) -> Iterator[None]:
     """For what only shows a run, and so must neither end it nor hide the error that did."""
     try:
         yield

@@ -26,7 +26,7 @@ from lit_rlhf.errors import warn
 from lit_rlhf.parallel.background import is_writing
 from lit_rlhf.room import free_disk, free_memory
 from lit_rlhf.run.folder import RunFolder
-from lit_rlhf.run.reporter import harmless, planned_iterations
+from lit_rlhf.run.reporter import planned_iterations, warn_on_failure
 
 log = logging.getLogger("lit_rlhf")
 
@@ -57,7 +57,7 @@ class ResourceMonitor(Callback):
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         self.on_validation_batch_end(trainer)
         left = self._planned - trainer.global_step if self._planned else HORIZON
-        with harmless("look at the disk and the memory"):
+        with warn_on_failure("look at the disk and the memory"):
             if trainer.is_global_zero and not is_writing():  # a draft takes room for a while only
                 self._look_at_disk(left)
             self._look_at_memory(left, trainer)

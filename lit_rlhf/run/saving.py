@@ -41,7 +41,7 @@ from lit_rlhf.parallel.storage import write_on_rank_zero
 from lit_rlhf.report.final_weights import RESULT_FOLDERS, record_final_weights
 from lit_rlhf.run.folder import RunFolder
 from lit_rlhf.run.randomness import random_state, set_random_state
-from lit_rlhf.run.reporter import harmless
+from lit_rlhf.run.reporter import warn_on_failure
 from lit_rlhf.run.signals import StopSignals
 
 log = logging.getLogger("lit_rlhf")
@@ -114,7 +114,7 @@ class Checkpoints(Checkpoint):
         is_whole = self._can_save and not getattr(pl_module, "is_mid_update", not isinstance(exception, EngineError))
         if not (isinstance(exception, Exception) and is_everywhere and is_whole and trainer.global_step):
             return
-        with harmless("save the last whole iteration"):
+        with warn_on_failure("save the last whole iteration"):
             forget_fetched_batch(trainer)
             if take_back := getattr(getattr(trainer, "datamodule", None), "take_back_batch", None):
                 take_back(trainer.global_step)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 from lit_rlhf.history.files import is_count, write_atomically
-from lit_rlhf.run.salvage import note_damage, whole_lines
+from lit_rlhf.run.damaged_records import note_damage, whole_lines
 
 
 class MetricsTable:

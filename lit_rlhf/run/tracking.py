@@ -26,7 +26,7 @@ from lit_rlhf.history.config import flatten, parse_config
 from lit_rlhf.history.responses import prompt_text
 from lit_rlhf.report.words import number, visible
 from lit_rlhf.rollout import Rollout, response_rows
-from lit_rlhf.run.reporter import harmless
+from lit_rlhf.run.reporter import warn_on_failure
 
 TABLE_EVERY = 10  # iterations
 TABLE_ROWS = 16
@@ -49,12 +49,14 @@ class Tracking(Callback):
         self._has_begun = True
         for logger in trainer.loggers:
             if isinstance(logger, TensorBoardLogger):
-                with harmless("tell TensorBoard where the run begins"):  # Lightning also writes through tensorboardX
+                with warn_on_failure(
+                    "tell TensorBoard where the run begins"
+                ):  # Lightning also writes through tensorboardX
                     _forget_from(logger, trainer.global_step + 1 if trainer.ckpt_path else 0)
                 if self.config:
                     logger.experiment.add_text("config", textwrap.indent(self.config, "    "), trainer.global_step)
             if self.config:
-                with harmless(f"give the config to {type(logger).__name__}"):
+                with warn_on_failure(f"give the config to {type(logger).__name__}"):
                     logger.log_hyperparams(flatten(parse_config(self.config)))
 
     on_sanity_check_start = on_train_start
@@ -73,7 +75,7 @@ class Tracking(Callback):
         step = trainer.global_step
         is_due = step == 1 or step % TABLE_EVERY == 0 or trainer.should_stop
         if is_due and trainer.loggers and trainer.is_global_zero and isinstance(batch, Rollout):
-            with harmless("log a table of responses"):
+            with warn_on_failure("log a table of responses"):
                 _log_table(trainer, response_rows(batch, batch.examples, step))
 
 

@@ -12,7 +12,7 @@ import psutil
 from lightning.pytorch.loggers import WandbLogger
 
 from lit_rlhf.errors import warn
-from lit_rlhf.run.reporter import harmless
+from lit_rlhf.run.reporter import warn_on_failure
 
 FINISH_SECONDS = 120.0  # unless wandb's own `finish_timeout` is set
 
@@ -23,7 +23,7 @@ def tables_in_background(logger: WandbLogger) -> Iterator[None]:
     sender, log_table = ThreadPoolExecutor(1, "wandb-tables"), logger.log_table
 
     def send(*args: Any, **kwargs: Any) -> None:
-        with harmless("send a table to Weights & Biases"):
+        with warn_on_failure("send a table to Weights & Biases"):
             log_table(*args, **kwargs)
 
     vars(logger)["log_table"] = partial(sender.submit, send)

@@ -64,7 +64,7 @@ def test_a_step_with_no_update_does_not_count_as_calm_and_a_negative_estimate_is
 @pytest.mark.parametrize(("goes_back", "scale"), [(True, 1), (False, 0.5)])
 def test_a_rollback_that_mends_the_reward_gives_the_rate_back(goes_back, scale):
     backoff = LRBackoff("kl/step > 0.1")
-    backoff.watch = SimpleNamespace(read=lambda trainer: {})
+    backoff.reader = SimpleNamespace(read=lambda trainer: {})
     trace(backoff, "scale", [{"kl/step": 1}])
     if goes_back:
         backoff.on_rollback(None, None, 0)

@@ -62,7 +62,7 @@ def test_a_snapshot_waits_until_it_costs_half_a_per_cent_of_the_time(tmp_path, m
     assert run(tmp_path, module, [Rollback("bad > 0", calm=2)], steps=9) == healthy
 
 
-def test_a_breach_that_has_not_fired_yet_voids_the_snapshot_on_probation_and_defers_the_next(tmp_path):
+def test_a_breach_that_has_not_fired_yet_voids_the_candidate_snapshot_and_defers_the_next(tmp_path):
     callback = Rollback(Above("bad", 0, patience=2), calm=2, every_steps=1)
     assert run(tmp_path, bad_at(2, 6, 7), [callback], steps=7) == 3
 

@@ -1,4 +1,4 @@
-"""Which snapshot is known to be healthy. Trouble is seen late, so a new one is first on probation."""
+"""Which snapshot is known to be healthy. Trouble is seen late, so a new one is at first a candidate."""
 
 from collections.abc import Callable, Collection
 from typing import Any
@@ -13,7 +13,7 @@ def sees_harm(conditions: Collection[Condition]) -> bool:
     return any((condition.breaches and condition.means_harm) or not condition.is_finite for condition in conditions)
 
 
-def awaited_judges(conditions: Collection[Condition], step: int, logged: Collection[str]) -> set[str]:
+def awaited_metrics(conditions: Collection[Condition], step: int, logged: Collection[str]) -> set[str]:
     """The metrics, such as a validation score, that could show harm in this step's weights and have not yet."""
     expected = [c for c in conditions if c.means_harm and (c.history or not c.optional or c.metric in logged)]
     return {c.metric for c in expected if not c.history or c.history[-1]["step"] < step}
@@ -27,51 +27,51 @@ class HealthySnapshots:
     def __init__(self, store: SnapshotStore, calm: int) -> None:
         require_positive(calm=calm)
         self.store, self.calm = store, calm
-        self.on_probation: list[Snapshot] = []
+        self.candidates: list[Snapshot] = []
         self._resumed: list[dict[str, Any]] = []
         self._restored_at = 0
 
     def open(self, trainer: Any, count: int) -> None:
         self.store.open(trainer, count)
         recovered = self.store.recover(self._resumed) if self._resumed else []
-        self.healthy, *self.on_probation = recovered or [self.store.take(trainer.global_step)]
+        self.healthy, *self.candidates = recovered or [self.store.take(trainer.global_step)]
         self._resumed = []
 
     @property
     def newest(self) -> Snapshot:
-        return self.on_probation[-1] if self.on_probation else self.healthy
+        return self.candidates[-1] if self.candidates else self.healthy
 
-    def propose(self, step: int, judges: Collection[str], score: float = float("-inf")) -> None:
-        """Take a snapshot. It is healthy after `calm` readings, among them one of each metric in `judges`."""
+    def propose(self, step: int, awaited: Collection[str], score: float = float("-inf")) -> None:
+        """Take a snapshot. It is healthy after `calm` readings, among them one of each metric in `awaited`."""
         snapshot = self.store.take(step)
-        snapshot.score, snapshot.unjudged = score, tuple(judges)
-        self.on_probation.append(snapshot)
+        snapshot.score, snapshot.unjudged = score, tuple(awaited)
+        self.candidates.append(snapshot)
 
     def review(
         self, reading: Reading, conditions: Collection[Condition], is_worth_keeping: Callable[[Snapshot], bool] = bool
     ) -> None:
-        """Count a reading, which the conditions have just judged, for or against those on probation."""
+        """Count a reading, which the conditions have just judged, for or against the candidates."""
         if sees_harm(conditions):
             self.drop_after(self.healthy.step)
         if not any(condition.metric in reading.values for condition in conditions):
             return
-        for snapshot in self.on_probation:
+        for snapshot in self.candidates:
             snapshot.calm += reading.step > snapshot.step
             snapshot.unjudged = tuple(name for name in snapshot.unjudged if name not in reading.values)
-        while self.on_probation and self.on_probation[0].calm >= self.calm and not self.on_probation[0].unjudged:
-            if is_worth_keeping(self.on_probation[0]):
+        while self.candidates and self.candidates[0].calm >= self.calm and not self.candidates[0].unjudged:
+            if is_worth_keeping(self.candidates[0]):
                 self.promote()
             else:
-                self.store.release(self.on_probation.pop(0))
+                self.store.release(self.candidates.pop(0))
 
     def promote(self) -> None:
         self.store.release(self.healthy)
-        self.healthy = self.on_probation.pop(0)
+        self.healthy = self.candidates.pop(0)
 
     def drop_after(self, step: int) -> None:
         """Give up the snapshots later than `step`. If that takes the healthy one, the live weights replace it."""
-        while self.on_probation and self.on_probation[-1].step > step:
-            self.store.release(self.on_probation.pop())
+        while self.candidates and self.candidates[-1].step > step:
+            self.store.release(self.candidates.pop())
         if self.healthy.step > step:
             self.store.release(self.healthy)
             self.healthy = self.store.take(step)
@@ -104,4 +104,4 @@ class HealthySnapshots:
         self._resumed = state["snapshots"]
 
     def _all(self) -> list[Snapshot]:
-        return [self.healthy, *self.on_probation] if hasattr(self, "healthy") else []
+        return [self.healthy, *self.candidates] if hasattr(self, "healthy") else []

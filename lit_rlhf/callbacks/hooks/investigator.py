@@ -8,7 +8,7 @@ from typing import Any
 
 from lit_rlhf.callbacks.hooks.health import HealthySnapshots
 from lit_rlhf.callbacks.hooks.outage import OutageWatch
-from lit_rlhf.callbacks.hooks.record import ScoreRecord
+from lit_rlhf.callbacks.hooks.score_record import ScoreRecord
 from lit_rlhf.causes.explanation import Explanation
 from lit_rlhf.causes.from_metrics import guess_cause
 from lit_rlhf.causes.lab import Lab

@@ -21,8 +21,8 @@ from lit_rlhf.rewards.code.cases import (
     reference_solution,
     same_output,
 )
-from lit_rlhf.rewards.code.guest.examiner import PASSED
 from lit_rlhf.rewards.code.guest.limits import MACHINES
+from lit_rlhf.rewards.code.guest.unit_tests import PASSED
 from lit_rlhf.rewards.code.programs import Program, find_program
 from lit_rlhf.rewards.code.sandbox import Guest, Sandbox
 from lit_rlhf.rewards.workers.pool import how_it_ended, own_cores
@@ -171,8 +171,8 @@ class CodeReward(Reward):
             is_right = same_output(guests[0].output.decode(errors="replace"), case.stdout, tolerance)
         else:
             tests_end, solution_end = socket.socketpair()
-            examiner = {"role": "examiner", "source": case.source, "entry_point": case.entry_point, "line": tests_end}
-            guests = self.sandbox.run([examiner, {"role": "solution", **asdict(program), "line": solution_end}])
+            tests_job = {"role": "tests", "source": case.source, "entry_point": case.entry_point, "line": tests_end}
+            guests = self.sandbox.run([tests_job, {"role": "solution", **asdict(program), "line": solution_end}])
             is_right = guests[0].output.endswith(PASSED)
         first = guests[0]
         return _PASS if is_right and not first.broken_limit and first.process.returncode == 0 else self._failure(guests)

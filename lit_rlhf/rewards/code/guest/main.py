@@ -34,9 +34,9 @@ def main() -> None:
     if job["role"] == "solution":
         Peer(job["line"], _run(job, "solution")).serve()
     else:
-        from .examiner import examine
+        from .unit_tests import run_tests
 
-        examine(Peer(job["line"]), job["source"], job["entry_point"])
+        run_tests(Peer(job["line"]), job["source"], job["entry_point"])
 
 
 def _replace_stdin(text: str) -> None:

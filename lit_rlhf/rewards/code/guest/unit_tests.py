@@ -25,7 +25,7 @@ class _Names(dict[str, Any]):
         return self.peer.ask("name", name)
 
 
-def examine(peer: Peer, source: str, entry_point: str | None) -> None:
+def run_tests(peer: Peer, source: str, entry_point: str | None) -> None:
     """Says that they passed only after the last test."""
     tree, names = ast.parse(source), _Names(peer)
     tests = sys.modules["__main__"] = ModuleType("__main__")

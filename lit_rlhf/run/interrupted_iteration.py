@@ -7,10 +7,10 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lit_rlhf.errors import warn
 from lit_rlhf.lightning_internals import repeat_validation
 from lit_rlhf.parallel import ranks
-from lit_rlhf.run.reporter import harmless
+from lit_rlhf.run.reporter import warn_on_failure
 
 
-class Unfinished(Callback):
+class InterruptedIteration(Callback):
     """Such an iteration is saved, so it needs its row and its validation too.
 
     It stands between the user's callbacks and `recorder`, which comes after them so as to see what they log.
@@ -42,7 +42,7 @@ class Unfinished(Callback):
         (step, batch, batch_idx), self._unrecorded = self._unrecorded, None
         if trainer.global_step > step and (trainer.world_size == 1 or ranks.is_shared(exception)):
             self._owes_validation = True
-            with harmless("record the last iteration"):
+            with warn_on_failure("record the last iteration"):
                 self.recorder.on_train_batch_end(trainer, pl_module, None, batch, batch_idx)
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -51,6 +51,10 @@ class Unfinished(Callback):
                 f"An error left the last iteration, {trainer.global_step}, without its validation. "
                 "`lit-rlhf validate --ckpt_path last` gives the score."
             )
+
+    @property
+    def state_key(self) -> str:
+        return "Unfinished"  # as stored checkpoints have it
 
     def state_dict(self) -> dict[str, Any]:
         return {"owes_validation": True} if self._owes_validation else {}

@@ -13,7 +13,7 @@ from lit_rlhf.protocols import ListsLateMetrics
 READINGS_BEFORE_WARNING = 100
 
 
-class Watch:
+class MetricReader:
     """Reads some metrics for one callback, and notices a required one that never comes."""
 
     def __init__(self, owner: str, names: Collection[str], required: Collection[str]) -> None:

@@ -99,9 +99,9 @@ class Faults:
         score never came back.
         """
         alarm = self.analysis.alarms.get(name)
-        if alarm is None or not (
-            alarm.lasts or self._score_drop or self._validation_drop or not self.analysis.learnt()
-        ):
+        if alarm is None:
+            return None
+        if not (alarm.lasts or self._score_drop or self._validation_drop) and self.analysis.learnt():
             return None
         title, summary, advice = SIGNS[name]
         evidence = [sentence(alarm.reason), *movements(self.analysis, SCORE, VALIDATION)]

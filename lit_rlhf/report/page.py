@@ -6,8 +6,8 @@
 - There is a chart for each metric, reward and tool. Every point is a value at its own step, so a spike stays where it
   was. Beyond 500 values the curve is pale, under a line of means. Beyond 4,000, which overlaid runs share down to 1,000
   each, it keeps the lowest and the highest of each few neighbours.
-- Above each curve, marks show up to 60 iterations with events, and values that are not finite. Iterations that were
-  undone are shaded. The list of events covers at most 200 iterations, the most severe kinds first.
+- Above each curve, markers show up to 60 iterations with events, and values that are not finite. Iterations that
+  were undone are shaded. The list of events covers at most 200 iterations, the most severe kinds first.
 - Four each of the first, the last, the best and the worst responses are shown, with each reward's part times its
   weight. First and last answer the same prompts where they can. The best and the worst have distinct texts, with a
   count of their copies, and beyond 25 MB of rollouts they come from evenly spaced iterations. A response from weights

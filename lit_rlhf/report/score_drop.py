@@ -21,7 +21,7 @@ from lit_rlhf.report.findings import SUBJECTS, UNITS, Finding, movements
 from lit_rlhf.report.words import listed, number
 
 # The measures of a run, the most telling first. Each has the share of its best that counts as a drop.
-LEAST_FALL = {SCORE: 0.2, TASK_SCORE: 0.2, VALIDATION: 0.15, LOSS: 0.2, VALIDATION_LOSS: 0.02}
+MIN_DROP = {SCORE: 0.2, TASK_SCORE: 0.2, VALIDATION: 0.15, LOSS: 0.2, VALIDATION_LOSS: 0.02}
 LOSSES = (LOSS, VALIDATION_LOSS)  # whose drop is a rise
 SIGMAS = 3.0
 WIDEST, NARROW = 20, (5, 2)  # readings in a mean. The narrow ones see a drop at a run's very start or end
@@ -49,10 +49,9 @@ class ScoreDrop:
 
 def find_score_drop(analysis: RunAnalysis) -> ScoreDrop | None:
     """The deepest one of the first measure that has one, unless it was made good."""
-    for metric in LEAST_FALL:
-        rows = (
-            next((rows for rows in reversed(analysis.stretches(metric)) if rows), []) if analysis.values(metric) else []
-        )
+    for metric in MIN_DROP:
+        stretches = analysis.stretches(metric) if analysis.values(metric) else []
+        rows = next(filter(None, reversed(stretches)), [])
         readings = series(rows, metric)
         if metric.startswith("val/"):  # each is a mean over many prompts already
             errors = [0.0] if metric in LOSSES else series(rows, f"{metric}_stderr").values  # a loss draws no samples
@@ -104,7 +103,7 @@ def _deepest(
         around = gains[max(peak - NOISE_HISTORY, 0) : trough + NOISE_HISTORY]
         error = noise(around, ignore=2) * (1 + 8 / len(around))  # few readings may understate it
     luck = math.sqrt(2 * math.log(max(len(levels) / width, 1)))  # the best and the worst of many are extreme by it
-    least = LEAST_FALL[metric] * max(abs(top), 0 if metric in LOSSES else top - levels[0])
+    least = MIN_DROP[metric] * max(abs(top), 0 if metric in LOSSES else top - levels[0])
     end = mean(gains[max(len(gains) - WIDEST, trough) :]) if width > 1 else gains[-1]
     if depth <= max((SIGMAS + luck) * error * math.sqrt(2 / width), least) or end > limit:
         return None
@@ -137,7 +136,7 @@ def _with_others(drop: ScoreDrop, analysis: RunAnalysis) -> ScoreDrop:
         scatter = noise(readings.values[max(before.stop - 2 * len(before), 0) : before.stop])
         if distance > max(SIGMAS * scatter * math.sqrt(1 / len(before) + 1 / len(after)), LEAST_MOVE * size):
             moved[name] = _jump(readings, change, bisect_left(readings.steps, drop.first_bad)) or change
-        elif distance <= STEADY * size and size and name not in LEAST_FALL:
+        elif distance <= STEADY * size and size and name not in MIN_DROP:
             steady.append(name)
     return replace(drop, moved=dict(islice(moved.items(), MOST_MOVES)), steady=steady)
 

@@ -84,9 +84,8 @@ def _without_fault(run: Run, analysis: RunAnalysis) -> Finding:
         return Finding("Unstable", summary, evidence, [_scaled_rate(analysis, 1 / 10)])
     if _has_learnt(analysis):
         title = f"Healthy after {counted(len(rollbacks), 'rollback')}" if rollbacks else "Healthy"
-        advice = (
-            "Nothing." if analysis.values(VALIDATION_LOSS) else "Set `--data.val_files`, or overfitting cannot show."
-        )
+        is_validated = bool(analysis.values(VALIDATION_LOSS))
+        advice = "Nothing." if is_validated else "Set `--data.val_files`, or overfitting cannot show."
         return Finding(title, "The loss fell by more than noise, and no fault shows.", evidence, [advice], tone="good")
     if done < (ENOUGH_WHILE_GOING if run.is_going else ENOUGH):
         summary = f"No fault shows in {counted(done, 'iteration')}, and no clear gain yet."

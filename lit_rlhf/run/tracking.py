@@ -49,9 +49,8 @@ class Tracking(Callback):
         self._has_begun = True
         for logger in trainer.loggers:
             if isinstance(logger, TensorBoardLogger):
-                with warn_on_failure(
-                    "tell TensorBoard where the run begins"
-                ):  # Lightning also writes through tensorboardX
+                # Lightning also writes through tensorboardX.
+                with warn_on_failure("tell TensorBoard where the run begins"):
                     _forget_from(logger, trainer.global_step + 1 if trainer.ckpt_path else 0)
                 if self.config:
                     logger.experiment.add_text("config", textwrap.indent(self.config, "    "), trainer.global_step)

@@ -48,18 +48,18 @@ def _read(name: str) -> str:
 
 
 def _from_script(text: str, name: str, arguments: list[str]) -> Launch:
-    walk = Evaluator(text, name, arguments, os.environ)
-    launches = [command for command in walk.commands if _is_launch(command)]
+    evaluator = Evaluator(text, name, arguments, os.environ)
+    launches = [command for command in evaluator.commands if _is_launch(command)]
     if not launches:
-        assumed = f" ({walk.notes[0].rstrip('.')})" if walk.notes else ""
+        assumed = f" ({evaluator.notes[0].rstrip('.')})" if evaluator.notes else ""
         raise UsageError(f"Found no `python -m verl.trainer.main_ppo KEY=VALUE ...` that {name} would run{assumed}.")
     launch = _from_arguments(launches[0].arguments)
     # Whether or not the script passes "$@" on.
     launch.overrides += [argument for argument in arguments if _is_override(argument)]
-    launch.notes += walk.notes
+    launch.notes += evaluator.notes
     if len(launches) > 1:
         launch.notes.append(f"It launches verl {len(launches)} times. This is the first, on line {launches[0].line}.")
-    for command in walk.commands:
+    for command in evaluator.commands:
         if _is_override(command.arguments[0]):
             keys = ", ".join(argument.partition("=")[0] for argument in command.arguments if _is_override(argument))
             launch.notes.append(

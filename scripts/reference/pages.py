@@ -136,7 +136,7 @@ def _diagnoses() -> Iterator[str]:
     yield "\n".join("- " + description(fault).replace("\n\n", " ") for fault in (*causes, *effects))
     yield joined("## Other verdicts", description(diagnosis._without_fault))
     yield joined("## SFT, reward models and DPO", details("report.supervised"))
-    yield joined("## Falls", details("report.score_drop"))
+    yield joined("## Score drops", details("report.score_drop"))
     yield joined("## Long runs", details("report.downsampling"))
     yield joined("## The page", details("report.page"))
 

@@ -120,6 +120,8 @@ def test_an_error_after_the_updates_costs_neither_the_row_nor_the_validation(fit
 def test_a_failed_last_validation_is_named_by_the_resume(fit, tmp_path):
     with pytest.raises(KeyError):
         fit(folder=tmp_path / "run", **validated(Breaks(at=2), max_steps=2))
+    saved = torch.load(tmp_path / "run/checkpoints/step_000002/trainer.pt")
+    assert saved["callbacks"]["Unfinished"] == {"owes_validation": True}  # the key that older checkpoints have
     with pytest.warns(UserWarning, match="last iteration, 2, without its validation.*lit-rlhf validate"):
         fit(folder=tmp_path / "run", ckpt_path="last", **validated(max_steps=2))
     assert (tmp_path / "run/policy").exists()

@@ -1,6 +1,5 @@
 """Files that stay whole whenever their writer is killed, and reading those that may be damaged."""
 
-import codecs
 import itertools
 import json
 import os
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, TypeGuard
 
 from lit_rlhf.errors import UsageError
+from lit_rlhf.prompts.text import encoding_of_bom
 
 _MIB = 2**20
 
@@ -40,13 +40,13 @@ def back_up(path: Path) -> Path:
 
 
 def read_text(file: BinaryIO, name: object, max_mib: int, errors: str = "replace") -> str:
-    """As UTF-8, or as the UTF-16 that PowerShell's `>` writes."""
+    """As UTF-8, unless a byte order mark says otherwise, as in the UTF-16 that PowerShell's `>` writes."""
     data = bytearray()
     while block := file.read(_MIB):
         data += block
         if len(data) > max_mib * _MIB:
             raise UsageError(f"{name} is too long: the limit for such a file is {max_mib} MiB.")
-    return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig", errors)
+    return data.decode(encoding_of_bom(data) or "utf-8", errors)
 
 
 def read_records(path: Path) -> Iterator[dict[str, Any]]:

@@ -12,8 +12,8 @@ from lit_rlhf.errors import UsageError, warn
 from lit_rlhf.prompts.rows import MAX_ROW_SIZE, Row, too_large
 
 _BLOCK, _SAMPLE = 2**20, 2**12
-_MARKS = {
-    codecs.BOM_UTF8: "utf-8",
+_BOMS = {
+    codecs.BOM_UTF8: "utf-8-sig",
     codecs.BOM_UTF32_LE: "utf-32",  # first, as it begins like the next
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
@@ -28,6 +28,11 @@ def open_text(path: Path, encoding: str | None, errors: str = "strict") -> IO[st
         return TextIOWrapper(_open(path), "utf-8-sig" if name == "utf-8" else name, errors)
     except LookupError as error:
         raise UsageError(f"There is no text encoding {encoding!r}. Try utf-8, cp1252 or gb18030.") from error
+
+
+def encoding_of_bom(start: bytes | bytearray) -> str | None:
+    """The encoding that a byte order mark names, if the text begins with one."""
+    return next((name for bom, name in _BOMS.items() if start.startswith(bom)), None)
 
 
 def bounded_lines(file: IO[str], path: Path) -> Iterator[str]:
@@ -51,7 +56,7 @@ def _open(path: Path) -> Any:
 def _find_encoding(path: Path, errors: str) -> str:
     with _open(path) as file:
         start = file.read(_SAMPLE)
-        if marked := next((name for mark, name in _MARKS.items() if start.startswith(mark)), None):
+        if marked := encoding_of_bom(start):
             return marked
         if start[:2].count(0) == 1:  # UTF-16 with no mark, which would pass for UTF-8
             return _guess_encoding(start, f"{path}, line 1", ["utf_16_le", "utf_16_be"])

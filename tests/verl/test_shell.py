@@ -94,8 +94,9 @@ def test_keys_come_from_a_command_in_any_form():
         assert read_launch(arguments).overrides == ["a.b=1", "+c.d=2"]
 
 
-def test_arguments_reach_the_script_and_override_it(launch):
-    found = launch("main_ppo a.n=$1 a.b=1", "8", "a.b=2", encoding="utf-16")
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32"])
+def test_arguments_reach_the_script_and_override_it(launch, encoding):
+    found = launch("main_ppo a.n=$1 a.b=1", "8", "a.b=2", encoding=encoding)
     assert found.overrides == ["a.n=8", "a.b=1", "a.b=2"]
 
 

@@ -28,7 +28,7 @@ from lit_rlhf.models.critic import Critic
 from lit_rlhf.models.head import TokenStats
 from lit_rlhf.models.layout import Sequences
 from lit_rlhf.parallel import ranks
-from lit_rlhf.rollout import Outline
+from lit_rlhf.rollout import ResponseInfo
 from lit_rlhf.training.speed import peak_memory
 from tests.tiny import build_model
 
@@ -69,8 +69,8 @@ def among(world: int) -> Iterator[None]:
 
 
 def _as_from(rank: int, value: Any) -> Any:
-    if isinstance(value, list) and value and isinstance(value[0], tuple) and isinstance(value[0][-1], Outline):
-        return [(prompt, outline._replace(holder=rank)) for prompt, outline in value]
+    if isinstance(value, list) and value and isinstance(value[0], tuple) and isinstance(value[0][-1], ResponseInfo):
+        return [(prompt, info._replace(holder=rank)) for prompt, info in value]
     is_examples = isinstance(value, list) and value and isinstance(value[0], tuple) and type(value[0][0]) is int
     return value if not is_examples or rank < 32 // len(value) else []
 

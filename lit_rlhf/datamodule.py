@@ -48,9 +48,9 @@ _KEEPS_ENVIRONMENTS = (
     "A reward takes `environments` or **kwargs, so every episode keeps its environment until its batch is scored. "
     "For max_concurrent_episodes to limit the instances, score in the environment's get_reward."
 )
-_TAKES_TURNS = (
-    "VLLMEngine takes turns with the trainer on its GPUs, so it cannot run ahead. For data.max_staleness, "
-    "use VLLMServerEngine with `vllm serve` on other GPUs."
+_COLOCATED = (
+    "VLLMEngine is colocated: it takes turns with the trainer on its GPUs, so it cannot run ahead. "
+    "For data.max_staleness, use VLLMServerEngine with `vllm serve` on other GPUs."
 )
 
 
@@ -198,8 +198,8 @@ class RolloutDataModule(LightningDataModule):
         self.engine, self._chooses_engine = engine or TorchEngine(), engine is None
         self.max_staleness = max_staleness or int(self.engine.overlap)  # a callback may lower it
         self._runs_ahead = self.max_staleness > 0
-        if self._runs_ahead and self.engine.takes_turns:
-            raise UsageError(_TAKES_TURNS)
+        if self._runs_ahead and self.engine.is_colocated:
+            raise UsageError(_COLOCATED)
 
         self.scoring, self._val_temperature = Scoring(rewards, val_rewards), val_temperature
         self.mix, self.val_mix = self.scoring.mixes()
@@ -238,7 +238,7 @@ class RolloutDataModule(LightningDataModule):
         encoder = PromptEncoder(self.tokenizer, *options, self.toolbox.schemas, processor)
         self.multi_turn.check(encoder, stop_ids)
         prompts = load_prompts(self.train_files if fitting else [], held_out, self.columns, encoder)
-        banned = processor.reserved_ids if processor.serve(host, self.columns.images) else ()
+        banned = processor.reserved_ids if processor.attach_to(host, self.columns.images) else ()
         self.sampling, self.val_sampling = (settings.banning(s, banned) for s in (self.sampling, self.val_sampling))
         self._training_kinds = prompts.to_check[len(prompts.val) :]
         checked = {self.mix: prompts.to_check}
@@ -294,8 +294,8 @@ class RolloutDataModule(LightningDataModule):
         self.device = self.trainer.strategy.root_device
         if self._chooses_engine and self.device.type == "cuda":
             self.engine, self._chooses_engine = engine_for_gpus(), False
-            if self._runs_ahead and self.engine.takes_turns:
-                raise UsageError(_TAKES_TURNS)
+            if self._runs_ahead and self.engine.is_colocated:
+                raise UsageError(_COLOCATED)
             self.engine.check(self.host.policy_source, self.longest)
         if self.plan.needs_experts and stage == "fit":
             self.engine.ask_for_experts()

@@ -71,7 +71,7 @@ class ToolUse(NamedTuple):
     error: str | None  # malformed, unknown, exception or timeout
 
 
-class Outline(NamedTuple):
+class ResponseInfo(NamedTuple):
     """What every rank knows of a response. Its text and its tokens are on one."""
 
     holder: int
@@ -130,7 +130,7 @@ class Rollout:
     """One iteration's scored responses. Every rank has the numbers of all, and the text and tokens of some."""
 
     prompts: tuple[Prompt, ...]  # [B]
-    outlines: tuple[Outline, ...]  # [B]
+    infos: tuple[ResponseInfo, ...]  # [B]
     group: Tensor  # [B] which of the iteration's prompts each answers; a group's rows are adjacent
     own_samples: tuple[Sample, ...]  # this rank's, in the order of `batch.own_rows`
     examples: Mapping[int, Sample]  # a few evenly spaced rows, which every rank has
@@ -164,19 +164,21 @@ class Rollout:
         logprobs: Sequence[Sequence[float]],
         scores: Sequence[Scores],
         samples_per_prompt: int,
-        outlines: Sequence[tuple[Prompt, Outline]] | None = None,
+        infos: Sequence[tuple[Prompt, ResponseInfo]] | None = None,
         kept: Tensor | None = None,
         **fields: Any,
     ) -> Self:
-        """Every rank passes all `scores` and `outlines`, and its own responses; or, without `outlines`, all."""
-        if outlines is None:
+        """Every rank passes all `scores` and `infos`, and its own responses; or, without `infos`, all."""
+        if infos is None:
             holders = ranks.join(lambda: [ranks.rank()] * len(ranks.own_share(samples)))
-            outlines = [(each.prompt, Outline.of(each, holder)) for each, holder in zip(samples, holders, strict=True)]
+            infos = [
+                (each.prompt, ResponseInfo.of(each, holder)) for each, holder in zip(samples, holders, strict=True)
+            ]
             samples, logprobs = ranks.own_share(samples), ranks.own_share(logprobs)
         batch = Batch(
-            [prompt.ids for prompt, _ in outlines],
-            [outline.length for _, outline in outlines],
-            [outline.holder for _, outline in outlines],
+            [prompt.ids for prompt, _ in infos],
+            [info.length for _, info in infos],
+            [info.holder for _, info in infos],
             _end_to_end([sample.response_ids for sample in samples], torch.long),
             _end_to_end([sample.own_tokens for sample in samples], torch.bool),
             kept=kept,
@@ -191,8 +193,8 @@ class Rollout:
                     extras[name] = [math.nan] * len(scores)
                 extras[name][row] = score.extras[name]
         return cls(
-            prompts=tuple(prompt for prompt, _ in outlines),
-            outlines=tuple(outline for _, outline in outlines),
+            prompts=tuple(prompt for prompt, _ in infos),
+            infos=tuple(info for _, info in infos),
             group=torch.arange(len(batch)) // samples_per_prompt,
             own_samples=tuple(samples),
             examples=dict(sorted(examples)),
@@ -231,7 +233,7 @@ class Rollout:
     @property
     def own_versions(self) -> Tensor:
         """For each token, the updates that the weights which wrote it had had; -1 for a tool's. [N]"""
-        runs = [run for row in self.batch.own_rows for run in self.outlines[row].versions]
+        runs = [run for row in self.batch.own_rows for run in self.infos[row].versions]
         versions, counts = torch.tensor(runs, dtype=torch.long).view(-1, 2).T
         written = self.batch.loss_mask
         return torch.full(written.shape, -1).masked_scatter(written, versions.repeat_interleave(counts))
@@ -276,10 +278,10 @@ class Rollout:
 
     @cached_property
     def policy_tokens(self) -> Tensor:
-        return torch.tensor([outline.policy_tokens for outline in self.outlines])
+        return torch.tensor([info.policy_tokens for info in self.infos])
 
     def __len__(self) -> int:
-        return len(self.outlines)
+        return len(self.infos)
 
     def to(self, device: torch.device, non_blocking: bool = False) -> Self:
         """Lightning calls this. Tokens go to the device later, a micro-batch at a time."""

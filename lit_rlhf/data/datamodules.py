@@ -103,7 +103,7 @@ class SupervisedDataModule(LightningDataModule):
 
         train, training = self._load(self.train_files if stage == "fit" else [], "training", TRAINING_SPLITS)
         val, validation = self._load(held_out, "validation", VALIDATION_SPLITS)
-        processor.serve(host, self.layouts.image_column)
+        processor.attach_to(host, self.layouts.image_column)
         seed, self.longest = int(os.environ.get("PL_GLOBAL_SEED", 0)), max(training.longest, validation.longest)
         earlier = self.train_batches if self._prepared_for and self._prepared_for[0] is host else None
         self.train_batches: RowBatches = RowBatches(train, self.batch_size, seed, self.shuffle, training.digest)

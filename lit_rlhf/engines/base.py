@@ -72,7 +72,7 @@ class Engine(ABC):
     ranks_per_replica = 1  # neighbouring ranks that must be given the same requests
     offload_trainer = False  # whether it needs the trainer's device memory while it starts and samples
     overlap = False  # whether it asks for a max_staleness of at least 1
-    takes_turns = False  # whether it shares the trainer's device by turns, and so can never run ahead
+    is_colocated = False  # whether it shares the trainer's device by turns, and so can never run ahead
     runs_ahead = False  # whether it samples in a thread while the trainer's weights change; set before `start`
     most_tokens: int | None = None  # in a sequence, where the user has fixed that; known after `check`
     holds_weights = True  # False while `rest` has dropped them

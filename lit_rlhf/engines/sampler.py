@@ -20,11 +20,11 @@ class Sampler:
         self.engine, self.host, self.device = engine, host, device
         self._offloads = engine.offload_trainer and device.type != "cpu"
         # A host of the user's may have neither `keep_policy` nor `adapter`.
-        self._parks_early = self._offloads and "keep_policy" in inspect.signature(host.offloaded).parameters
+        self._offloads_early = self._offloads and "keep_policy" in inspect.signature(host.offloaded).parameters
         engine.policy_adapter = getattr(host.policy_weights(), "adapter", lambda: None)()
         if isinstance(host, LightningModule):
             engine.trainer_memory = TrainerMemory.of(host, device)
-        with self._room():
+        with self._trainer_offloaded():
             engine.start(host.policy_source, device, longest)
 
     @property
@@ -34,14 +34,14 @@ class Sampler:
     @contextmanager
     def ready(self, watch: Stopwatch, new_weights: bool) -> Iterator[None]:
         """Inside, the engine has the policy's weights and its memory."""
-        with ExitStack() as early_room:
+        with ExitStack() as early_offload:
             if new_weights or not self.engine.holds_weights:
                 with watch("weight_sync"):
-                    if self._parks_early:  # the engine's weights wake now, and need the room of all but the policy
-                        early_room.enter_context(self._room(keep_policy=True))
+                    if self._offloads_early:  # the engine's weights wake now, and need the room of all but the policy
+                        early_offload.enter_context(self._trainer_offloaded(keep_policy=True))
                     self.engine.load_weights(self.host.policy_weights())
-            with watch("sampling"), early_room.pop_all(), self._room():
-                ranks.gather(self.engine.wake)  # one without room would leave its fellows waiting in the engine
+            with watch("sampling"), early_offload.pop_all(), self._trainer_offloaded():
+                ranks.gather(self.engine.wake)  # a rank without memory would leave the others waiting in the engine
                 yield
 
     def close(self) -> None:
@@ -50,7 +50,7 @@ class Sampler:
             self.engine.close()
 
     @contextmanager
-    def _room(self, **how: bool) -> Iterator[None]:
+    def _trainer_offloaded(self, **how: bool) -> Iterator[None]:
         with self.host.offloaded(**how) if self._offloads else nullcontext():
             try:
                 yield

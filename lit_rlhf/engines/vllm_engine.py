@@ -58,7 +58,7 @@ class VLLMEngine(StreamingEngine):
         options: Other arguments of `vllm.LLM`.
     """
 
-    takes_turns = True
+    is_colocated = True
 
     def __init__(
         self,

@@ -28,7 +28,10 @@ def require_full_tiles(source: ModelSource) -> None:
     """vLLM would start, and then fail on a tensor's shape at the first image."""
     if source.processor is None or (config := load_config(source)).model_type not in _TILED_MODELS:
         return
-    tile, needed = source.processor.own.image_processor.max_image_size["longest_edge"], config.vision_config.image_size
+    tile, needed = (
+        source.processor.hf_processor.image_processor.max_image_size["longest_edge"],
+        config.vision_config.image_size,
+    )
     if tile != needed:
         raise UsageError(
             f"vLLM takes the image tiles of {source.name} only at {needed} pixels, but the processor makes them "

@@ -120,19 +120,19 @@ class VLLMServerEngine(StreamingEngine):
         self._sync.send(weights, self.transfer.send, self._served.send)
         if self._has_images:  # a reload empties the worker's cache of images, and the scheduler must learn of that
             ranks.on_rank_zero(lambda: [server.post("/reset_encoder_cache") for server in self.servers])
-        self._version = ranks.on_rank_zero(self._stamp)
+        self._version = ranks.on_rank_zero(self._set_weight_version)
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
         # A prompt's responses go to one server, whose prefix cache then computes it once.
         turn = {prompt: number for number, prompt in enumerate(dict.fromkeys(r.prompt for r in requests))}
         servers = [self.servers[(turn[request.prompt] + ranks.rank()) % len(self.servers)] for request in requests]
         calls = [partial(self._complete, *pair, sampling) for pair in zip(servers, requests, strict=True)]
-        completions = concurrently(calls, self.concurrency, self._require_life, self._watch_seconds)
-        self._require_stamp()
+        completions = concurrently(calls, self.concurrency, self._check_health, self._watch_seconds)
+        self._require_weight_version()
         return completions
 
     def dispatcher(self) -> Dispatcher:
-        return ServerDispatcher(self.servers, self._complete, self._require_life, self._watch_seconds, self.concurrency)
+        return ServerDispatcher(self.servers, self._complete, self._check_health, self._watch_seconds, self.concurrency)
 
     def close(self) -> None:
         self._served.close()
@@ -159,20 +159,20 @@ class VLLMServerEngine(StreamingEngine):
         obstacles = (server_obstacle(adapter, server.url, server.get(_SERVER_INFO)) for server in self.servers)
         return next(filter(None, obstacles), None)
 
-    def _require_life(self) -> None:
+    def _check_health(self) -> None:
         """vLLM's engine answers these between two steps, so one that hangs does not. `/health` would still say yes."""
-        self._require_stamp()
+        self._require_weight_version()
         for server in self.servers:
             if server.get("/is_paused")["is_paused"]:
                 raise EngineError(f"The vLLM server {server.url} was paused while it sampled: another run uses it.")
 
-    def _stamp(self) -> str:
+    def _set_weight_version(self) -> str:
         version = uuid.uuid4().hex
         for server in self.servers:
             server.post("/update_weight_version", {"new_version": version})
         return version
 
-    def _require_stamp(self) -> None:
+    def _require_weight_version(self) -> None:
         for server in self.servers:
             if server.get("/weight_info")["weight_version"] != self._version:
                 raise EngineError(

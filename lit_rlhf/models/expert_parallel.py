@@ -15,9 +15,9 @@ from lit_rlhf.host import ModelSource
 from lit_rlhf.models.experts import count_of, stacked_experts, takes_choices, twin_of
 from lit_rlhf.models.loading import load_skeleton
 from lit_rlhf.parallel.dims import ParallelDims
-from lit_rlhf.parallel.exchange import Exchange
 from lit_rlhf.parallel.fsdp import local
 from lit_rlhf.parallel.sharding import expert_shard_dim
+from lit_rlhf.parallel.token_dispatch import TokenDispatcher
 
 
 class ExpertParallel(ParallelStyle):
@@ -32,8 +32,8 @@ class ExpertParallel(ParallelStyle):
             setattr(module, name, nn.Parameter(own, weight.requires_grad))
         # FSDP2 averages a gradient over the ranks that hold the weight, which for an expert are fewer.
         factor = self.dims.tensor_size / self.dims.expert_size
-        exchange = vars(module)["exchange"] = Exchange(device_mesh.get_group(), count_of(module), factor)
-        module.forward = partial(_forward, module, exchange, self.dims)
+        dispatcher = vars(module)["dispatcher"] = TokenDispatcher(device_mesh.get_group(), count_of(module), factor)
+        module.forward = partial(_forward, module, dispatcher, self.dims)
         return module
 
 
@@ -69,7 +69,7 @@ def _require_divisible(model: PreTrainedModel, experts: nn.Module, dims: Paralle
 @torch.compiler.disable
 def _forward(
     experts: nn.Module,
-    exchange: Exchange,
+    dispatcher: TokenDispatcher,
     dims: ParallelDims,
     hidden_states: Tensor,
     top_k_index: Tensor,
@@ -77,7 +77,7 @@ def _forward(
 ) -> Tensor:
     """[tokens, hidden], and each token's experts and their weights, [tokens, k]"""
     states, chosen, weights = (_own_share(each, dims) for each in (hidden_states, top_k_index, top_k_weights))
-    outputs = exchange(states, chosen, partial(_compute, experts))
+    outputs = dispatcher(states, chosen, partial(_compute, experts))
     mixed = torch.bmm(weights.to(outputs.dtype)[:, None], outputs).squeeze(1)
     if dims.tensor_size > 1:
         shape = {"shape": hidden_states.shape, "stride": (hidden_states.shape[1], 1)}

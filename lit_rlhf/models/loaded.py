@@ -63,7 +63,7 @@ class LoadedModel:
             tokenizer.chat_template = processor.chat_template or tokenizer.chat_template
         elif takes_images(self.model.config) and origin.name:
             with suppress(UsageError):  # a run on text needs none
-                processor = Processor(origin).own
+                processor = Processor(origin).hf_processor
         tokenizer = tokenizer or load_tokenizer(origin)
         folder = cached_assets_path("lit-rlhf", subfolder="loaded") / self._digest(tokenizer, processor)
         with FileLock(folder.with_suffix(".lock")):

@@ -43,7 +43,7 @@ class Processor:
     def __reduce__(self) -> tuple[Any, ...]:
         return Processor, (self.source, self.args), {"most_images": self.most_images}
 
-    def admit(self, images: Sequence[ImageFile]) -> None:
+    def record_images(self, images: Sequence[ImageFile]) -> None:
         """For each row with images, as it is read."""
         if not self.most_images and not takes_images(config := load_config(self.source)):
             raise UsageError(
@@ -52,7 +52,7 @@ class Processor:
             )
         self.most_images = max(self.most_images, len(images))
 
-    def serve(self, host: Any, column: str | bool | None) -> bool:
+    def attach_to(self, host: Any, column: str | bool | None) -> bool:
         """Once all rows are read, tell the module if any had images. Returns whether one did."""
         if not self.most_images:
             if isinstance(column, str):
@@ -65,8 +65,7 @@ class Processor:
         return True
 
     @cached_property
-    def own(self) -> Any:
-        """transformers' processor."""
+    def hf_processor(self) -> Any:
         source, config = self.source, load_config(self.source)
         holder = holder_of(source, "processor_config.json")
         holder = (
@@ -87,9 +86,9 @@ class Processor:
         return own
 
     @property
-    def mark(self) -> str:
+    def image_token(self) -> str:
         """What a chat template writes for an image."""
-        return str(self.own.image_token)
+        return str(self.hf_processor.image_token)
 
     @cached_property
     def placeholder_id(self) -> int | None:
@@ -111,7 +110,10 @@ class Processor:
     def reserved_ids(self) -> tuple[int, ...]:
         """In a response, any of these would be taken for one more image or video."""
         config = load_config(self.source)
-        mark, video = self.own.tokenizer.convert_tokens_to_ids(self.mark), getattr(config, "video_token_id", None)
+        mark, video = (
+            self.hf_processor.tokenizer.convert_tokens_to_ids(self.image_token),
+            getattr(config, "video_token_id", None),
+        )
         ids = {self.placeholder_id, mark, video}
         return tuple(sorted(each for each in ids if each is not None and each < config.get_text_config().vocab_size))
 
@@ -119,24 +121,24 @@ class Processor:
         """The model's inputs for one sequence."""
         options = self._options | {"add_special_tokens": False, "return_tensors": "pt"}
         try:
-            return dict(self.own(text=[text], images=[list(pictures)], **options))
+            return dict(self.hf_processor(text=[text], images=[list(pictures)], **options))
         except (ValueError, TypeError, RuntimeError, ArithmeticError) as error:
-            raise UsageError(f"{origin}: {type(self.own).__name__} refuses it: {first_line(error)}") from error
+            raise UsageError(f"{origin}: {type(self.hf_processor).__name__} refuses it: {first_line(error)}") from error
 
     def encode(self, text: str, images: Sequence[ImageFile]) -> MultimodalIds:
-        """`text` has a `mark` for each image."""
+        """`text` has a `image_token` for each image."""
 
         def expand() -> Tensor:
             return self(text, [image.decode() for image in images], images[0].origin)["input_ids"][0]
 
         ids = self.cache.get((text, *(image.path for image in images)), expand)
         return MultimodalIds(
-            ids.tolist(), images, self.own.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+            ids.tolist(), images, self.hf_processor.tokenizer.encode(text, add_special_tokens=False, verbose=False)
         )
 
     def pixels(self, images: Sequence[ImageFile]) -> dict[str, Tensor]:
         """The model's inputs that are not by token."""
-        inputs = self(self.mark * len(images), [image.decode() for image in images], images[0].origin)
+        inputs = self(self.image_token * len(images), [image.decode() for image in images], images[0].origin)
         return {
             name: value
             for name, value in inputs.items()
@@ -153,7 +155,7 @@ class Processor:
     @cached_property
     def token_types(self) -> tuple[str, ...]:
         """The names of the inputs that tell the model which tokens are an image's."""
-        inputs = self(self.mark, [Image.new("RGB", (256, 64), "white")], "A blank image")
+        inputs = self(self.image_token, [Image.new("RGB", (256, 64), "white")], "A blank image")
         return tuple(name for name in inputs if name.endswith("token_type_ids"))
 
     def most_tokens(self, image: ImageFile) -> int:
@@ -168,22 +170,24 @@ class Processor:
 
     def save(self, folder: Path) -> None:
         """With `args` applied, so that the result sees images as it did in training."""
-        self.own.image_processor.save_pretrained(folder)
-        self.own.save_pretrained(folder)
+        self.hf_processor.image_processor.save_pretrained(folder)
+        self.hf_processor.save_pretrained(folder)
 
     @cached_property
     def _options(self) -> dict[str, Any]:
-        return {name: value for name, value in self.args.items() if name in _call_options(self.own)}
+        return {name: value for name, value in self.args.items() if name in _call_options(self.hf_processor)}
 
     def _placeholders(self, width: int, height: int) -> int:
         """By the processor's own arithmetic, which leaves out the tokens around them. 0 if it has none."""
         with suppress(AttributeError, TypeError, ValueError, LookupError):
-            return self.own._get_num_multimodal_tokens([(height, width)], **self._options).num_image_tokens[0]
+            return self.hf_processor._get_num_multimodal_tokens([(height, width)], **self._options).num_image_tokens[0]
         return 0
 
     def _length(self, size: tuple[int, int], origin: str) -> int:
         if size not in self._lengths:
-            self._lengths[size] = self(self.mark, [Image.new("RGB", size, "white")], origin)["input_ids"].shape[1]
+            self._lengths[size] = self(self.image_token, [Image.new("RGB", size, "white")], origin)["input_ids"].shape[
+                1
+            ]
         return self._lengths[size]
 
 

@@ -1,4 +1,4 @@
-"""The routers of a mixture: which experts they choose, and routing replay, which dictates that.
+"""The routers of a mixture: which experts they choose, and routing replay, which overrides that.
 
 Only the choice is replayed. The router still computes the chosen experts' weights, and so still learns.
 """
@@ -35,7 +35,7 @@ class Routing:
 class _Pass:
     """By layer, for each position of the layout."""
 
-    dictated: Tensor | None  # [positions, layers, k]
+    replayed: Tensor | None  # [positions, layers, k]
     chosen: dict[int, Tensor] = field(default_factory=dict)  # [positions, k], as the experts got them
     overruled: dict[int, Tensor] = field(default_factory=dict)  # [positions, k] True where the router disagreed
 
@@ -50,8 +50,8 @@ class Routers:
         self.experts = max(count_of(experts) for _, experts in blocks.values())
         self.dtype = torch.uint8 if self.experts <= 256 else torch.int32
         self._pass: _Pass | None = None
-        self._tally: Tensor | None = None
-        self._has_obeyed = False
+        self._counts: Tensor | None = None
+        self._is_verified = False
         for layer, (block, experts) in enumerate(blocks.values()):
             block.forward = partial(self._forward, layer, block.forward)
             experts.register_forward_pre_hook(partial(self._note, layer))
@@ -73,13 +73,13 @@ class Routers:
             yield
             return
         layout = lay_out(_numbered(sequences))
-        lines, dictated = layout.inputs["input_ids"].flatten(), None
+        lines, replayed = layout.inputs["input_ids"].flatten(), None
         if routing is not None and routing.table is not None:
-            dictated = to_device(torch.cat([self.blank(1), routing.table]), lines.device)[lines]
-        with _During(self, done := _Pass(dictated)):
+            replayed = to_device(torch.cat([self.blank(1), routing.table]), lines.device)[lines]
+        with _ActivePass(self, done := _Pass(replayed)):
             yield
-        if dictated is not None:
-            self._require_obedience(done)
+        if replayed is not None:
+            self._verify_replay(done)
         elif routing is not None:
             routing.table = self._table(done, lines, sequences.packed_tokens)
         if torch.is_grad_enabled():
@@ -87,15 +87,15 @@ class Routers:
 
     def again(self) -> AbstractContextManager[None]:
         """For gradient checkpointing: around the recomputation of a layer of the pass that is running now."""
-        return nullcontext() if self._pass is None else _During(self, _Pass(self._pass.dictated))
+        return nullcontext() if self._pass is None else _ActivePass(self, _Pass(self._pass.replayed))
 
-    def take_tally(self) -> Tensor:
+    def take_counts(self) -> Tensor:
         """This rank's since the last call. For each layer, each expert's tokens and then the choices overruled."""
-        tally, self._tally = self._tally, None
-        return self._empty_tally(torch.device("cpu")) if tally is None else tally.cpu()
+        counts, self._counts = self._counts, None
+        return self._zero_counts(torch.device("cpu")) if counts is None else counts.cpu()
 
     def _forward(self, layer: int, plain: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self._pass is None or self._pass.dictated is None:
+        if self._pass is None or self._pass.replayed is None:
             return plain(*args, **kwargs)
         return _replay(self._pass, layer, self.experts, partial(plain, *args, **kwargs))
 
@@ -112,26 +112,26 @@ class Routers:
 
     def _count(self, done: _Pass, read_at: Tensor) -> None:
         """Only where a response token is predicted, so that neither padding nor the micro-batches change the load."""
-        self._tally = tally = self._empty_tally(read_at.device) if self._tally is None else self._tally
+        self._counts = counts = self._zero_counts(read_at.device) if self._counts is None else self._counts
         for layer, chosen in done.chosen.items():
             experts = chosen[read_at].flatten().long()
-            tally[layer].index_add_(0, experts, torch.ones_like(experts))
+            counts[layer].index_add_(0, experts, torch.ones_like(experts))
         for layer, overruled in done.overruled.items():
-            tally[layer, -1] += overruled[read_at].sum()
+            counts[layer, -1] += overruled[read_at].sum()
 
-    def _empty_tally(self, device: torch.device) -> Tensor:
+    def _zero_counts(self, device: torch.device) -> Tensor:
         return torch.zeros(len(self.layers), self.experts + 1, dtype=torch.long, device=device)
 
-    def _require_obedience(self, done: _Pass) -> None:
+    def _verify_replay(self, done: _Pass) -> None:
         """Only once, as the host waits for it. A layer that routes by the token's id has nothing to replay."""
-        if self._has_obeyed or done.dictated is None:
+        if self._is_verified or done.replayed is None:
             return
         if done.chosen and not done.overruled:
             warn(f"routing_replay has no effect on {self.kind}, whose routers do not rank the experts alone.")
         for layer in done.overruled:
-            if not torch.equal(done.chosen[layer].sort().values, done.dictated[:, layer].sort().values):
+            if not torch.equal(done.chosen[layer].sort().values, done.replayed[:, layer].sort().values):
                 raise UsageError(f"routing_replay must be none for {self.kind}, whose routers do not follow it.")
-        self._has_obeyed = True
+        self._is_verified = True
 
 
 def replay_obstacle(model: PreTrainedModel) -> str | None:
@@ -164,7 +164,7 @@ def _numbered(sequences: Sequences) -> Sequences:
 
 
 @dataclass
-class _During(AbstractContextManager[None]):
+class _ActivePass(AbstractContextManager[None]):
     """Unlike a generator, it can be entered again, as in a second backward pass through one graph."""
 
     routers: Routers
@@ -179,17 +179,17 @@ class _During(AbstractContextManager[None]):
 
 @torch.compiler.disable
 def _replay(running: _Pass, layer: int, experts: int, block: Callable[[], Any]) -> Any:
-    with _Dictating(running, layer, experts):
+    with _ReplayedTopK(running, layer, experts):
         return block()
 
 
-class _Dictating(TorchFunctionMode):
+class _ReplayedTopK(TorchFunctionMode):
     """Each architecture scores its experts in its own way, but all then take `topk` of the scores."""
 
     def __init__(self, running: _Pass, layer: int, experts: int) -> None:
         super().__init__()
-        assert running.dictated is not None
-        self.running, self.layer, self.experts, self.dictated = running, layer, experts, running.dictated[:, layer]
+        assert running.replayed is not None
+        self.running, self.layer, self.experts, self.replayed = running, layer, experts, running.replayed[:, layer]
         self._masked: tuple[Tensor, Tensor] | None = None  # the scores of the best groups of experts, and those of all
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -199,10 +199,10 @@ class _Dictating(TorchFunctionMode):
         if function not in (torch.topk, Tensor.topk):
             return result
         scores, own = args[0], result.indices
-        if scores.shape[-1] != self.experts or own.numel() != self.dictated.numel():  # it ranks groups of experts
+        if scores.shape[-1] != self.experts or own.numel() != self.replayed.numel():  # it ranks groups of experts
             return result
-        if self._masked is not None and scores is self._masked[0]:  # a dictated expert may be in another group
+        if self._masked is not None and scores is self._masked[0]:  # a replayed expert may be in another group
             scores = self._masked[1]
-        chosen = self.dictated.long()
+        chosen = self.replayed.long()
         self.running.overruled[self.layer] = (chosen[:, :, None] != own.reshape(len(chosen), 1, -1)).all(-1)
         return torch.return_types.topk((scores.gather(-1, chosen.view_as(own)), chosen.view_as(own)))

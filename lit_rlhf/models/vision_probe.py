@@ -55,7 +55,8 @@ def _fastest_path(vision: Vision, packing: Packing, images: list[ImageFile]) -> 
     backbone, processor = vision.backbone, vision.processor
     first, second, third = _plain_tokens(processor)
     try:
-        own = processor(f"a {processor.mark} b {processor.mark} a", [each.decode() for each in images], "A trial image")
+        text = f"a {processor.image_token} b {processor.image_token} a"
+        own = processor(text, [each.decode() for each in images], "A trial image")
         prompt = MultimodalIds(own["input_ids"][0].tolist(), images)
         response = (first, second, third)
         expected = _plain_pass(vision, own, response)

@@ -27,7 +27,7 @@ from lit_rlhf.models.weights import ModelWeights
 from lit_rlhf.parallel import ranks
 from lit_rlhf.parallel.dims import ONE_PROCESS, ParallelDims, activate
 from lit_rlhf.parallel.fsdp import distinct_state
-from lit_rlhf.parallel.offload import parked
+from lit_rlhf.parallel.offload import offloaded_to_host
 from lit_rlhf.parallel.storage import whole_folder
 from lit_rlhf.parallel.strategies import dims_of
 from lit_rlhf.tasks import task_of
@@ -198,7 +198,7 @@ class Networks(LightningModule):
         states = [state for optimizer in self.trainer.optimizers for state in optimizer.state.values()]
         networks = [each for each in self._networks if not (keep_policy and each is self.actor)]
         weights = [tensor for network in networks for tensor in distinct_state(network).values()]
-        return parked(weights + [moment for state in states for moment in state.values()])
+        return offloaded_to_host(weights + [moment for state in states for moment in state.values()])
 
     @torch.no_grad()
     def reset_reference(self) -> None:

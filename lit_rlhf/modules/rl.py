@@ -228,7 +228,7 @@ class RLHFModule(OnPolicyModule):
 
         with self.one_iteration(rollout.seconds, rollout.sampled_tokens) as (watch, updates):
             with watch("evaluating"):
-                experience = self._evaluate(rollout, is_lone_update=trains_actor and len(mini_batches) == 1)
+                experience = self._evaluate(rollout, is_single_update=trains_actor and len(mini_batches) == 1)
 
             with watch("updating"):
                 for rows in (rows for rows in mini_batches if rollout.learning_tokens[rows].any()):
@@ -255,17 +255,17 @@ class RLHFModule(OnPolicyModule):
     def tighten_correction(self, usual_gap: float, tolerated_gap: float) -> None:
         self.correction, self.mismatch.tolerated = self._given_correction.tightened(usual_gap), tolerated_gap
 
-    def _evaluate(self, rollout: Rollout, is_lone_update: bool) -> Experience:
+    def _evaluate(self, rollout: Rollout, is_single_update: bool) -> Experience:
         """All that is computed before the first update. It is logged now, so that a callback can veto that."""
-        old = ref_logprobs = values = kl_charge = anchor_logprobs = None
-        charges_reward = self.penalty.in_reward and bool(self.kl_coef)
-        # A lone update runs on the old weights, and so gives the old log-probs at no cost. For a KL in the reward,
+        old = ref_logprobs = values = reward_kl_penalty = anchor_logprobs = None
+        kl_in_reward = self.penalty.in_reward and bool(self.kl_coef)
+        # A single update runs on the old weights, and so gives the old log-probs at no cost. For a KL in the reward,
         # an exact sampler's stand in until then.
-        charge_needs_pass = charges_reward and (self.penalty.is_exact or not self._is_sampler_exact(rollout))
-        is_needed_now = charge_needs_pass or self._teacher or self.objective.halted or not rollout.learning_tokens.any()
-        self._routes = self.routing_replay.routes(self.actor, rollout, is_lone_update)
-        if is_needed_now or not is_lone_update:
-            old = self._stats(self.actor, rollout, routes=self._routes, with_kl=charges_reward, as_sampler=True)
+        kl_needs_pass = kl_in_reward and (self.penalty.is_exact or not self._is_sampler_exact(rollout))
+        is_needed_now = kl_needs_pass or self._teacher or self.objective.halted or not rollout.learning_tokens.any()
+        self._routes = self.routing_replay.routes(self.actor, rollout, is_single_update)
+        if is_needed_now or not is_single_update:
+            old = self._stats(self.actor, rollout, routes=self._routes, with_kl=kl_in_reward, as_sampler=True)
         if self.reference is not None:
             ref_logprobs = self._stats(self.reference, rollout).logprobs
         if (critic := self.critic) is not None:
@@ -273,15 +273,15 @@ class RLHFModule(OnPolicyModule):
         if self.swap_in_anchor is not None:
             with self.swap_in_anchor():
                 anchor_logprobs = self._stats(self.actor, rollout).logprobs
-        if self.kl_coef and charges_reward:
+        if self.kl_coef and kl_in_reward:
             logprobs, exact_kl = (rollout.own_logprobs, None) if old is None else (old.logprobs, old.exact_kl)
-            kl_charge = self.kl_coef * self.penalty(logprobs, logprobs, ref_logprobs, exact_kl)
+            reward_kl_penalty = self.kl_coef * self.penalty(logprobs, logprobs, ref_logprobs, exact_kl)
 
-        mask, advantages, returns = self.estimate_advantages(rollout, values, kl_charge, self.dims.device)
+        mask, advantages, returns = self.estimate_advantages(rollout, values, reward_kl_penalty, self.dims.device)
         if old is not None and self._teacher is not None:
             advantages = advantages + self.teacher_coef * mask * self.teacher_rewards(rollout, old.logprobs)
         experience = Experience(
-            mask, advantages, rollout.own_logprobs, ref_logprobs, anchor_logprobs, values, returns, kl_charge
+            mask, advantages, rollout.own_logprobs, ref_logprobs, anchor_logprobs, values, returns, reward_kl_penalty
         )
         self.log_dict(rollout_metrics(rollout) | ({"actor/held": 1.0} if self.objective.halted else {}))
         return experience if old is None else self._take_old_policy(rollout, experience, old)
@@ -309,7 +309,7 @@ class RLHFModule(OnPolicyModule):
             moved = step_kl(experience, now.logprobs, rollout.batch, rows)
             updates.add({"kl/step": moved})
             self.log("kl/step", moved)
-        if self.objective.halted:  # a lone update shows a mismatch only now
+        if self.objective.halted:  # a single update shows a mismatch only now
             self.actor.zero_grad()
         else:
             updates.add(self.apply_gradient("actor", losses))

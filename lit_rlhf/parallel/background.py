@@ -10,7 +10,7 @@ from lit_rlhf.parallel import ranks
 from lit_rlhf.parallel.fsdp import local
 from lit_rlhf.room import free_memory
 
-COPY_SHARE = 1 / 3  # of the free memory; the engine may park as much again on the host while the copy is there
+COPY_SHARE = 1 / 3  # of the free memory; the engine may offload as much again while the copy is there
 Write = Future[None]
 
 _unfinished: set[Write] = set()

@@ -1,4 +1,4 @@
-"""Parks tensors' memory on the host for a while."""
+"""Offloads tensors' memory to the host for a while."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -10,7 +10,7 @@ from lit_rlhf.parallel.fsdp import local
 
 
 @contextmanager
-def parked(tensors: Iterable[Tensor]) -> Iterator[None]:
+def offloaded_to_host(tensors: Iterable[Tensor]) -> Iterator[None]:
     """Free the tensors' memory, and refill it afterwards. They must not be read in between.
 
     It is the storage that moves, so every view of it, FSDP2's among them, stays valid.

@@ -1,1 +1,1 @@
-"""Prompt files: reading them, checking them, tokenising them and dealing them out."""
+"""Prompt files: reading them, checking them, tokenising them and batching them."""

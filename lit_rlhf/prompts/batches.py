@@ -1,4 +1,4 @@
-"""Deals prompts out in batches, alike on every rank.
+"""Cuts the prompts into batches, alike on every rank.
 
 Both loaders have a length, since Lightning fetches ahead from one that has none.
 """

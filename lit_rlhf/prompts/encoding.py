@@ -141,9 +141,9 @@ class PromptEncoder:
     def _cut_around_images(self, prompt: Prompt, limit: int) -> Prompt:
         """In its text, which then goes through the processor again. Special tokens stay, and so all images do."""
         processor, ids = self.require_processor(), prompt.ids
-        text, special = self._text(prompt, self.tools_of(prompt)), processor.own.tokenizer.added_tokens_decoder
+        text, special = self._text(prompt, self.tools_of(prompt)), processor.hf_processor.tokenizer.added_tokens_decoder
         while (excess := len(ids) - limit) > 0:
-            tokens = processor.own.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
+            tokens = processor.hf_processor.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
             head, tail = self._frame(replace(prompt, ids=tuple(tokens.input_ids)))
             inner = list(zip(tokens.input_ids, tokens.offset_mapping, strict=True))[head : len(tokens.input_ids) - tail]
             spans = [span for token, span in inner if token not in special and span[0] < span[1]]
@@ -199,9 +199,9 @@ class PromptEncoder:
         """For a model without a chat template, with its own mark for each image."""
         if not images:
             return text
-        (processor := self.require_processor()).admit(images)
+        (processor := self.require_processor()).record_images(images)
         opening = self.tokenizer.decode(self.opening)
-        return opening + text.removeprefix(opening).replace(IMAGE_MARK, processor.mark)
+        return opening + text.removeprefix(opening).replace(IMAGE_MARK, processor.image_token)
 
     def render(
         self,
@@ -216,12 +216,12 @@ class PromptEncoder:
             return self._render(
                 messages if self._takes_strings else list(map(_as_parts, messages)), origin, is_open, tools
             )
-        (processor := self.require_processor()).admit(images)
+        (processor := self.require_processor()).record_images(images)
         text = self._render([_as_parts(each, IMAGE_MARK) for each in messages], origin, is_open, tools)
         if (marks := count_marks(messages)) > len(images):
             raise mismatch(origin, marks, len(images))
-        if (shown := text.count(processor.mark)) != marks:
-            raise RefusedChatError(origin, f"it writes {processor.mark} {shown} times for {marks} images")
+        if (shown := text.count(processor.image_token)) != marks:
+            raise RefusedChatError(origin, f"it writes {processor.image_token} {shown} times for {marks} images")
         return text
 
     @cached_property

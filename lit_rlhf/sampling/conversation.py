@@ -72,7 +72,7 @@ class Conversation:
     def image(self, path: str) -> ImageFile:
         """For `answer`, if the file and the model allow."""
         image = ImageFile.checked(str(Path(path).expanduser().absolute()), "The line")
-        self.processor.admit([image])
+        self.processor.record_images([image])
         return image
 
     def answer(self, line: str, show: Callable[[str], None] | None = None, images: Sequence[ImageFile] = ()) -> str:

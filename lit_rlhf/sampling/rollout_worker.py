@@ -12,7 +12,7 @@ from lit_rlhf.parallel import ranks
 from lit_rlhf.parallel.stopwatch import Stopwatch
 from lit_rlhf.prompts.batches import PromptBatch, derive_seed
 from lit_rlhf.rewards.mix import RewardMix
-from lit_rlhf.rollout import Origin, Outline, Prompt, Rollout, Sample, Scores
+from lit_rlhf.rollout import Origin, Prompt, ResponseInfo, Rollout, Sample, Scores
 from lit_rlhf.sampling.agent_loop import EpisodeStart, Response
 from lit_rlhf.sampling.collector import Collector, Lookahead, RankBatch
 from lit_rlhf.truncation import NO_TOKEN, unlisted
@@ -32,7 +32,7 @@ class RolloutConfig:
 class Group:
     """One prompt's scored responses."""
 
-    outlines: Sequence[tuple[Prompt, Outline]]
+    infos: Sequence[tuple[Prompt, ResponseInfo]]
     responses: Sequence[Response]  # those of them that this rank holds
     scores: Sequence[Scores]
     greedy_score: float | None
@@ -62,7 +62,7 @@ class RolloutWorker:
         rows = ranks.own_share(range(len(prompts)))
         responses, greedy = collected[: len(rows)], collected[len(rows) :]
         with watch("scoring"):
-            outlines = _outlines(prompts, responses)
+            infos = _response_infos(prompts, responses)
             scores = config.mix.score_shares(_to_score(responses), prompts)
             baseline = config.mix.score_shares(_to_score(greedy), batch.prompts) if config.greedy_baseline else []
         collector.release()
@@ -70,11 +70,11 @@ class RolloutWorker:
         held = {row: response._replace(environment=None) for row, response in zip(rows, responses, strict=True)}
         return [
             Group(
-                outlines[at : at + size],
+                infos[at : at + size],
                 [held[row] for row in range(at, at + size) if row in held],
                 scores[at : at + size],
                 baseline[group].total if baseline else None,
-                self._origin(outlines[at : at + size]),
+                self._origin(infos[at : at + size]),
             )
             for group, at in enumerate(range(0, len(prompts), size))
         ]
@@ -89,8 +89,8 @@ class RolloutWorker:
             return batch
         return replace(batch, prompts=ranks.join(lambda: self.encode_images(ranks.own_share(batch.prompts))))
 
-    def _origin(self, outlines: Sequence[tuple[Prompt, Outline]]) -> Origin:
-        lag = self.collector.version - min(version for _, outline in outlines for version, _ in outline.versions)
+    def _origin(self, infos: Sequence[tuple[Prompt, ResponseInfo]]) -> Origin:
+        lag = self.collector.version - min(version for _, info in infos for version, _ in info.versions)
         return replace(self.collector.sampler.origin, is_stale=lag > 0, staleness=lag)
 
 
@@ -103,7 +103,7 @@ def collate(groups: Sequence[Group], config: RolloutConfig, **extras: Any) -> Ro
         [response.logprobs for response in responses],
         [score for group in groups for score in group.scores],
         size,
-        [outline for group in groups for outline in group.outlines],
+        [info for group in groups for info in group.infos],
         kept=_kept(responses, sampling.list_width) if sampling.list_width else None,
         own_experts=tuple(response.experts for response in responses),
         greedy_scores=torch.tensor(greedy, dtype=torch.float64) if config.greedy_baseline else None,
@@ -136,13 +136,13 @@ def _to_score(responses: Sequence[Response]) -> list[Sample]:
     ]
 
 
-def _outlines(prompts: Sequence[Prompt], share: Sequence[Response]) -> list[tuple[Prompt, Outline]]:
+def _response_infos(prompts: Sequence[Prompt], share: Sequence[Response]) -> list[tuple[Prompt, ResponseInfo]]:
     """Of all ranks' responses. A prompt travels only where an episode may have changed it."""
     changed_prompts = [None if response.sample.from_policy is None else response.sample.prompt for response in share]
-    outlines = [Outline.of(response.sample, ranks.rank(), response.versions) for response in share]
-    own = list(zip(changed_prompts, outlines, strict=True))
+    infos = [ResponseInfo.of(response.sample, ranks.rank(), response.versions) for response in share]
+    own = list(zip(changed_prompts, infos, strict=True))
     pairs = zip(prompts, ranks.join(own.copy), strict=True)
-    return [(changed or prompt, outline) for prompt, (changed, outline) in pairs]
+    return [(changed or prompt, info) for prompt, (changed, info) in pairs]
 
 
 def _own_starts(batch: PromptBatch, size: int, sampling: Sampling) -> list[EpisodeStart]:

@@ -41,7 +41,7 @@ class Shaping:
 
     def masked(self, rollout: Rollout, scores: Tensor) -> Tensor:
         """A masked response is as one with no score: out of the loss, its denominator and its group's baseline."""
-        hidden = [self.mask_truncated and outline.truncated for outline in rollout.outlines]
+        hidden = [self.mask_truncated and info.truncated for info in rollout.infos]
         return scores.masked_fill(torch.tensor(hidden), math.nan)
 
     def state_dict(self) -> dict[str, float]:

@@ -1,4 +1,4 @@
-"""Packs responses into micro-batches of equal cost, and deals them out.
+"""Packs responses into micro-batches of equal cost, and distributes them over the ranks.
 
 FSDP2's ranks move in lockstep, so each step takes as long as its costliest micro-batch.
 """
@@ -63,13 +63,13 @@ class Packer:
             for _, group in groupby(rows[:: self.together], key=lambda row: self.prompts[row])
         ]
         pieces = [piece for group in groups for piece in self._cut(group, math.inf)]
-        best, longest = self._deal(pieces), max(pieces, key=lambda piece: piece.longest)
+        best, longest = self._distribute(pieces), max(pieces, key=lambda piece: piece.longest)
         prompt = len(self.prompts[longest.rows[0]])
         alone = self.flops.of_prompt(prompt) + self.flops.of_response(prompt, longest.width)
         floor = max(alone, sum(piece.cost for piece in pieces) / self.replicas)
         full = grain = min(self.budget, sum(piece.tokens for piece in pieces) / self.replicas)
         while lockstep_cost(best) > (1 + WORTH_CUTTING) * floor and (grain := grain / 2) >= full / FINEST_CUT:
-            finer = self._deal([piece for group in groups for piece in self._cut(group, grain)])
+            finer = self._distribute([piece for group in groups for piece in self._cut(group, grain)])
             best = finer if lockstep_cost(finer) < (1 - WORTH_CUTTING) * lockstep_cost(best) else best
         return best
 
@@ -107,7 +107,7 @@ class Packer:
             piece.add(response)
         yield piece
 
-    def _deal(self, pieces: list[Load]) -> Plan:
+    def _distribute(self, pieces: list[Load]) -> Plan:
         """Step by step, the largest first. The other replicas fill up to a long sequence, or they would wait for it."""
         waiting, plan = sorted(pieces, key=lambda piece: piece.tokens), []
         size_left, cost_left = sum(self.size(piece, Load()) for piece in pieces), sum(piece.cost for piece in pieces)

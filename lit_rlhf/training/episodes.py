@@ -13,9 +13,9 @@ EPISODE_METRICS = (  # beside tools/NAME_calls
 
 
 def tool_metrics(rollout: Rollout) -> dict[str, float]:
-    if all(outline.tool_uses is None for outline in rollout.outlines):
+    if all(info.tool_uses is None for info in rollout.infos):
         return {}
-    uses = [use for outline in rollout.outlines for use in outline.tool_uses or ()]
+    uses = [use for info in rollout.infos for use in info.tool_uses or ()]
     errors, calls = Counter(use.error for use in uses if use.error), max(len(uses), 1)
     names = Counter(re.sub(r"[^\w.-]+", "_", use.name) for use in uses if use.name)
     return {
@@ -31,7 +31,7 @@ def tool_metrics(rollout: Rollout) -> dict[str, float]:
 def staleness_metrics(rollout: Rollout) -> dict[str, float]:
     if rollout.max_staleness is None:
         return {}
-    runs = [run for outline in rollout.outlines for run in outline.versions]
+    runs = [run for info in rollout.infos for run in info.versions]
     lag = sum((rollout.version - version) * tokens for version, tokens in runs)
     mean = lag / max(sum(tokens for _, tokens in runs), 1)
     return {"sampling/staleness": mean, "sampling/max_staleness": float(rollout.origin.staleness)}

@@ -22,7 +22,7 @@ class Experience:
     anchor_logprobs: Tensor | None = None
     values: Tensor | None = None
     returns: Tensor | None = None
-    kl_charge: Tensor | None = None  # coefficient × KL, where it was taken off the reward
+    reward_kl_penalty: Tensor | None = None  # coefficient × KL, where it was taken off the reward
     # Under the weights that the iteration began with:
     old_logprobs: Tensor | None = None
     old_entropy: Tensor | None = None

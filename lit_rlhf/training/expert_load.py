@@ -10,8 +10,8 @@ def expert_metrics(network: Network) -> dict[str, float]:
     """Since the last call, which every rank must make. A dense model has none."""
     if network.routers is None:
         return {}
-    tally = ranks.sum_over_ranks(network.routers.take_tally()).double()
-    tokens, overruled = tally[:, :-1], tally[:, -1]
+    counts = ranks.sum_over_ranks(network.routers.take_counts()).double()
+    tokens, overruled = counts[:, :-1], counts[:, -1]
     if not tokens.any():
         return {}
     metrics = {

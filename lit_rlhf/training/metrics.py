@@ -94,9 +94,9 @@ def penalty_metrics(
 
 def penalty_share(experience: Experience, scores: Tensor, metrics: Mapping[str, float]) -> float:
     """The KL penalty's size against the score's if it is in the reward, else against the policy loss's."""
-    if experience.kl_charge is not None:
-        charge = Moments.over_ranks(experience.kl_charge[experience.mask])
-        return abs(charge.count * charge.mean) / max(float(scores.abs().nansum()), 1e-8)
+    if experience.reward_kl_penalty is not None:
+        penalty = Moments.over_ranks(experience.reward_kl_penalty[experience.mask])
+        return abs(penalty.count * penalty.mean) / max(float(scores.abs().nansum()), 1e-8)
     # The mean policy loss is near 0 by design, so take the size of its terms.
     size = Moments.over_ranks(experience.advantages[experience.mask].abs()).mean
     return abs(metrics.get("actor/kl_loss", 0.0)) / size if size else 0.0
@@ -167,16 +167,16 @@ def _standard_error(rollout: Rollout, scores: Tensor) -> float:
 
 
 def _response_metrics(rollout: Rollout) -> dict[str, float]:
-    outlines = rollout.outlines
+    infos = rollout.infos
     metrics = {
-        "response/count": float(len(outlines)),
-        "response/length": fmean(outline.policy_tokens for outline in outlines),
-        "response/truncated": fmean(outline.truncated for outline in outlines),
+        "response/count": float(len(infos)),
+        "response/length": fmean(info.policy_tokens for info in infos),
+        "response/truncated": fmean(info.truncated for info in infos),
         "response/distinct_2": distinct_pairs(rollout.batch),
     }
-    if turns := [outline.turns for outline in outlines if outline.turns is not None]:
+    if turns := [info.turns for info in infos if info.turns is not None]:
         metrics["response/turns"] = fmean(turns)
-        metrics["response/tool_tokens"] = fmean(outline.length - outline.policy_tokens for outline in outlines)
+        metrics["response/tool_tokens"] = fmean(info.length - info.policy_tokens for info in infos)
     return metrics
 
 

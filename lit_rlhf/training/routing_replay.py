@@ -44,8 +44,8 @@ class RoutingReplay:
             warn("routing_replay trainer has no effect with one update an iteration.")
         return self
 
-    def routes(self, actor: Network, rollout: Rollout, is_lone_update: bool) -> Routes | None:
-        """Every rank must call it. A lone update runs on the first pass's weights, and has nothing to replay."""
+    def routes(self, actor: Network, rollout: Rollout, is_single_update: bool) -> Routes | None:
+        """Every rank must call it. A single update runs on the first pass's weights, and has nothing to replay."""
         if self.mode == "none" or actor.routers is None:
             return None
         sampled = [each for each in rollout.own_experts if each is not None]
@@ -53,4 +53,4 @@ class RoutingReplay:
             return Routes(actor.routers, rollout.batch, actor.dims, sampled)
         if self.mode == "sampler":
             raise ranks.shared(EngineError(_NOT_GIVEN))
-        return None if is_lone_update else Routes(actor.routers, rollout.batch, actor.dims)
+        return None if is_single_update else Routes(actor.routers, rollout.batch, actor.dims)

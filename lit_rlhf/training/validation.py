@@ -27,8 +27,8 @@ class Validation:
             values = (fmean(scores), float(max(scores) >= rollout.pass_score)) if scores else (math.nan, math.nan)
             for measure, value in zip(_measures(size), values, strict=False):
                 self._by_source[_source(prompt)][measure].append((identity(prompt), value))
-        self._by_response["length"] += [outline.policy_tokens for outline in rollout.outlines]
-        self._by_response["truncated"] += [outline.truncated for outline in rollout.outlines]
+        self._by_response["length"] += [info.policy_tokens for info in rollout.infos]
+        self._by_response["truncated"] += [info.truncated for info in rollout.infos]
         self._by_response["unscored"] += rollout.scores.isnan().tolist()
         if teacher_kl:
             self._by_response["teacher_kl"] += teacher_kl

@@ -142,7 +142,7 @@ def fake_tensors():
         patch.object(
             StagePartition, "probe", lambda partition: setattr(partition, "trailing_shape", (partition.size.width,))
         ),  # likewise
-        patch("lit_rlhf.parallel.exchange.rows_by_rank", _even_rows),
+        patch("lit_rlhf.parallel.token_dispatch.rows_by_rank", _even_rows),
     ):
         yield
 

@@ -18,7 +18,7 @@ def test_a_long_response_goes_on_under_new_weights_and_keeps_the_log_probs_of_ea
     model = {"algorithm": "grpo", "actor_lr": 1e-12}
     run = fit(policy=vllm_policy, model=model, data=data, callbacks=[recorder], max_steps=4, enable_checkpointing=False)
 
-    outlines = [outline for rollout in recorder.rollouts for outline in rollout.outlines]
-    assert any(len(outline.versions) > 1 for outline in outlines)
-    assert {sum(tokens for _, tokens in outline.versions) for outline in outlines} == {100}
+    infos = [info for rollout in recorder.rollouts for info in rollout.infos]
+    assert any(len(info.versions) > 1 for info in infos)
+    assert {sum(tokens for _, tokens in info.versions) for info in infos} == {100}
     assert max(run.column("sampling/max_staleness")) <= 2 and max(run.column("kl/engine")) < 1e-6

@@ -149,7 +149,7 @@ def test_an_unfit_server_is_refused_at_the_start(server, policy, tiny, options, 
 def test_a_server_that_lost_the_runs_weights_ends_it_with_a_checkpoint(tmp_path, policy, server):
     def another_run_stamps_it(engine):
         load = engine.load_weights
-        engine.load_weights = lambda weights: (load(weights), engine._stamp())
+        engine.load_weights = lambda weights: (load(weights), engine._set_weight_version())
 
     engine = client(server, weights_dir=str(tmp_path / "weights"))
     with pytest.raises(UsageError, match=r"lost this run's weights.*Iteration 1 is saved"):

@@ -70,7 +70,7 @@ def test_the_bound_holds_where_tiles_follow_the_shape(vlm, monkeypatch):
     monkeypatch.setattr("lit_rlhf.models.processor.EXACT_SIZES", 0)
     processor = Processor(ModelSource(vlm()), {"image_seq_len": 256})
     for size in ((112, 62), (62, 112), (100, 100), (128, 64)):
-        exact = processor(processor.mark, [Image.new("RGB", size)], "")["input_ids"].shape[1]
+        exact = processor(processor.image_token, [Image.new("RGB", size)], "")["input_ids"].shape[1]
         assert exact <= processor.most_tokens(ImageFile("", "", *size)) < 1.2 * exact
 
 

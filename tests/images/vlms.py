@@ -134,7 +134,7 @@ class Plain:
 
     def __init__(self, folder, **args):
         self.model = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
-        self.processor = Processor(ModelSource(str(folder)), args).own
+        self.processor = Processor(ModelSource(str(folder)), args).hf_processor
         assert isinstance(self.processor, transformers.ProcessorMixin)
 
     def inputs(self, messages, paths):

@@ -16,8 +16,8 @@ from lit_rlhf import RLHFModule, RLHFTrainer, ShardedStrategy, UsageError
 from lit_rlhf.callbacks import GradientGuard, Rollback
 from lit_rlhf.conditions import Above
 from lit_rlhf.models.experts import stacked_experts
-from lit_rlhf.parallel.exchange import Exchange
 from lit_rlhf.parallel.fsdp import local
+from lit_rlhf.parallel.token_dispatch import TokenDispatcher
 from lit_rlhf.training.export import Export
 from tests.models.test_routing import SEVERAL_UPDATES, OtherRouters, PerturbsBeforeUpdating
 from tests.parallel.launch import on_ranks, report
@@ -56,7 +56,7 @@ CASES = [(layout, work) for layout in MAIN for work in ("PPO", "GRPO", "SFT")]
 CASES += [("2 ranks", work) for work in ("replay", "LoRA", "biases", "DPO", "reward model")]
 CASES += [("2 × 2 shards", "two experts"), ("2 × 2 stages", "the sampler's experts"), ("2 × 2 copies", "SFT")]
 CASES += [(layout, "replay") for layout in ("2 × 2 stages", "tensor", "sequence")]
-# A lack of memory: the layout, the work, the rank, and at which of its calls of `Exchange._send`.
+# A lack of memory: the layout, the work, the rank, and at which of its calls of `TokenDispatcher._send`.
 MISHAPS = [("2 ranks", "SFT", 1, call) for call in (0, 3, 5, 8)]
 MISHAPS += [("2 ranks", "biases", 0, call) for call in (1, 4, 6, 9)]
 MISHAPS += [("2 × 2 shards", "SFT", 2, 6), ("2 × 2 stages", "SFT", 0, 2), ("2 × 2 stages", "SFT", 3, 3)]
@@ -92,13 +92,13 @@ class RunsOut(Callback):
 
     def on_train_start(self, trainer, module):
         for experts in stacked_experts(module.actor) if trainer.global_rank == self.rank else ():
-            experts.exchange._send = functools.partial(self.send, experts.exchange)
+            experts.dispatcher._send = functools.partial(self.send, experts.dispatcher)
 
-    def send(self, exchange, *arguments):
+    def send(self, dispatcher, *arguments):
         self.calls_left -= 1
         if self.calls_left == -1:
             raise torch.OutOfMemoryError
-        return Exchange._send(exchange, *arguments)
+        return TokenDispatcher._send(dispatcher, *arguments)
 
     def on_train_end(self, trainer, module):
         assert trainer.global_rank != self.rank or self.calls_left < 0

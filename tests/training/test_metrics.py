@@ -84,8 +84,8 @@ def test_one_token_explains_no_variance():
 
 def test_the_penalty_is_set_against_the_scores_or_else_the_advantages():
     charge = by_token(0.25, -0.75, 5)
-    assert penalty_share(experience_of(kl_charge=charge), SCORES, {}) == 0.5 / 2
-    assert math.isfinite(penalty_share(experience_of(kl_charge=charge), 0 * SCORES, {}))
+    assert penalty_share(experience_of(reward_kl_penalty=charge), SCORES, {}) == 0.5 / 2
+    assert math.isfinite(penalty_share(experience_of(reward_kl_penalty=charge), 0 * SCORES, {}))
 
     assert penalty_share(experience_of(), SCORES, {"actor/kl_loss": -0.5}) == 0.5 / 2
     assert penalty_share(experience_of(), SCORES, {}) == 0

@@ -19,7 +19,7 @@ class _Counts(NamedTuple):
     received: Tensor  # rows from each rank for each expert here
 
 
-class Exchange(Participant):
+class TokenDispatcher(Participant):
     """One layer's. The ranks of `group` hold equal runs of the experts, and must all make the same calls."""
 
     def __init__(self, group: dist.ProcessGroup, experts: int, gradient_factor: float) -> None:
@@ -31,9 +31,11 @@ class Exchange(Participant):
         """[tokens, hidden] and each token's experts, [tokens, k] -> their outputs, [tokens, k, hidden]"""
         order, counts = chosen.flatten().argsort(stable=True), self._agree_on(chosen.flatten())
         outgoing, incoming = rows_by_rank(counts, self.group.size(), chosen.numel())
-        there, back = partial(self._send, outgoing, incoming), partial(self._send, incoming, outgoing)
+        dispatch, combine = partial(self._send, outgoing, incoming), partial(self._send, incoming, outgoing)
 
-        rows = _Trip.apply(states.index_select(0, order // chosen.shape[1]), there, back, 1 / self.gradient_factor)
+        rows = _AllToAll.apply(
+            states.index_select(0, order // chosen.shape[1]), dispatch, combine, 1 / self.gradient_factor
+        )
         if self.stands_in:
             experts = chosen.new_zeros(len(rows))
         else:
@@ -43,7 +45,7 @@ class Exchange(Participant):
             rows = compute(rows, experts)
         else:  # FSDP2 needs a gradient from every rank
             rows = compute(nn.functional.pad(rows, (0, 0, 0, 1)), chosen.new_zeros(1))[:0]
-        rows = _Trip.apply(rows, back, there, self.gradient_factor)
+        rows = _AllToAll.apply(rows, combine, dispatch, self.gradient_factor)
         return rows.index_select(0, order.argsort()).unflatten(0, chosen.shape)
 
     def _agree_on(self, choices: Tensor) -> _Counts:
@@ -67,20 +69,23 @@ class Exchange(Participant):
 
 
 def rows_by_rank(counts: _Counts, ranks: int, total: int) -> list[list[int]]:
-    """How many of this rank's `total` go to each rank, and how many come from each. The host waits for them."""
+    """How many rows go to each rank, and how many come from each. The host waits for them.
+
+    `total` is the rows that this rank sends. Only a simulation needs it, whose fake tensors hold no counts.
+    """
     return torch.stack(counts).view(2, ranks, -1).sum(-1).tolist()
 
 
-class _Trip(torch.autograd.Function):
+class _AllToAll(torch.autograd.Function):
     """torch's differentiable all-to-all would not let a rank that ran out of memory catch up."""
 
     @staticmethod
     def forward(
-        ctx: Any, rows: Tensor, there: Callable[[Tensor], Tensor], back: Callable[[Tensor], Tensor], factor: float
+        ctx: Any, rows: Tensor, send: Callable[[Tensor], Tensor], send_back: Callable[[Tensor], Tensor], factor: float
     ) -> Tensor:
-        ctx.back, ctx.factor = back, factor
-        return there(rows)
+        ctx.send_back, ctx.factor = send_back, factor
+        return send(rows)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        return ctx.back(grad).mul_(ctx.factor), None, None, None
+        return ctx.send_back(grad).mul_(ctx.factor), None, None, None

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningDataModule
+from transformers import PreTrainedConfig
 
 from lit_rlhf.engines import Engine, Sampling, TorchEngine
 from lit_rlhf.engines.default import engine_for_gpus
@@ -25,7 +26,7 @@ from lit_rlhf.prompts.columns import Columns
 from lit_rlhf.prompts.difficulty import Difficulty
 from lit_rlhf.prompts.encoding import OVERLONG_CHOICES, PromptEncoder
 from lit_rlhf.prompts.files import Files, as_sources, held_out_files
-from lit_rlhf.prompts.loading import load_prompts
+from lit_rlhf.prompts.loading import LoadedPrompts, load_prompts
 from lit_rlhf.rewards import Reward
 from lit_rlhf.rewards.mix import Unscored
 from lit_rlhf.rollout import Rollout
@@ -217,51 +218,23 @@ class RolloutDataModule(LightningDataModule):
             raise UsageError("RolloutDataModule needs an RLHFModule, or a module that is a lit_rlhf.host.PolicyHost.")
         fitting = stage == "fit"
         held_out = held_out_files(stage, self.train_files, self.val_files, self.test_files)
-        self.host, teacher = host, host.teacher_source if isinstance(host, Student) else None
+        self.host = host
         self._plan_for(host)
 
         config = load_causal_config(host.policy_source)
+        vocabulary = config.get_text_config().vocab_size
         self.tokenizer = load_tokenizer(host.policy_source)
-        stop_ids = stop_token_ids(host.policy_source, self.tokenizer)
-        self.sampling, self.val_sampling = (replace(s, stop_ids=stop_ids) for s in (self.sampling, self.val_sampling))
-        if self.keep_sampling_mask:
-            width = self.sampling.truncation.list_width(config.get_text_config().vocab_size)
-            self.sampling = replace(self.sampling, list_width=width)
-        responses = [self.sampling] * fitting + [self.val_sampling] * bool(held_out)
-        contexts = [context_length(config), context_length(load_causal_config(teacher)) if teacher else None]
-        room = settings.ContextBudget(
-            min(filter(None, contexts), default=None), max(each.max_new_tokens for each in responses)
-        )
-        limit, vocabulary = room.for_prompt(self.max_prompt_tokens), config.get_text_config().vocab_size
-        options = (self.chat, self.system_prompt, limit, self.overlong_prompts, self.chat_template_args, vocabulary)
-        processor = Processor(host.policy_source, self.processor_args)
-        encoder = PromptEncoder(self.tokenizer, *options, self.toolbox.schemas, processor)
-        self.multi_turn.check(encoder, stop_ids)
-        prompts = load_prompts(self.train_files if fitting else [], held_out, self.columns, encoder)
-        banned = processor.reserved_ids if processor.attach_to(host, self.columns.images) else ()
-        self.sampling, self.val_sampling = (settings.banning(s, banned) for s in (self.sampling, self.val_sampling))
-        self._training_kinds = prompts.to_check[len(prompts.val) :]
-        checked = {self.mix: prompts.to_check}
-        if self.val_mix is not self.mix:
-            checked = {self.mix: self._training_kinds, self.val_mix: prompts.val}
-        self._mixes = [mix for mix, its_prompts in checked.items() if its_prompts]
-        for mix in self._mixes:
-            mix.check(checked[mix])
+        self._adapt_sampling_to_model(vocabulary)
+        samplings = [self.sampling] * fitting + [self.val_sampling] * bool(held_out)
+        budget = settings.ContextBudget(self._context_length(config), max(each.max_new_tokens for each in samplings))
+        limit = budget.for_prompt(self.max_prompt_tokens)
 
-        self.encoder, seed = prompts.encoder, int(os.environ.get("PL_GLOBAL_SEED", 0))
-        train, val = (part.through(self.encoder.encode) for part in (prompts.train, prompts.val))
-        self.train_batches = TrainingBatches(train, self.prompts_per_iteration, seed, self.shuffle, prompts.digest)
-        self.train_batches.difficulty = Difficulty(len(train)) if self.draw_by_difficulty else None
-        val_size = self.prompts_per_iteration * self.plan.samples_per_prompt // self.val_samples_per_prompt
-        self.val_batches = ValidationBatches(val, max(val_size, 1))
+        prompts = self._load_prompts(self.train_files if fitting else [], held_out, limit, vocabulary)
+        self._check_rewards(prompts)
+        self._make_batches(prompts)
         if fitting:
             settings.check_training(self.train_batches, self.sampling, getattr(host, "use_reference", True))
-        batches_turns = self.multi_turn.has_turns and not isinstance(self.engine, StreamingEngine)
-        needed = room.for_engine(prompts.longest, batches_turns)
-        self.engine.check(host.policy_source, needed)
-        self.longest_prompt = self.multi_turn.longest_prompt(prompts.longest, self.max_prompt_tokens, limit)
-        wanted = room.for_engine(self.longest_prompt, batches_turns)
-        self.longest = max(needed, min(wanted, self.engine.most_tokens or wanted))
+        self._size_engine(budget, prompts.longest, limit)
         self._prepared_for = (host, stage)
 
     def _plan_for(self, host: PolicyHost) -> None:
@@ -288,6 +261,58 @@ class RolloutDataModule(LightningDataModule):
         if is_distilled and self.val_mix is self.mix and self._val_temperature is None:  # only samples estimate a KL
             self.val_sampling = replace(self.val_sampling, temperature=self.sampling.temperature)
 
+    def _adapt_sampling_to_model(self, vocabulary: int) -> None:
+        stop_ids = stop_token_ids(self.host.policy_source, self.tokenizer)
+        self.sampling, self.val_sampling = (replace(s, stop_ids=stop_ids) for s in (self.sampling, self.val_sampling))
+        if self.keep_sampling_mask:
+            self.sampling = replace(self.sampling, list_width=self.sampling.truncation.list_width(vocabulary))
+
+    def _context_length(self, config: PreTrainedConfig) -> int | None:
+        """The policy's, or the teacher's if that is shorter."""
+        teacher = self.host.teacher_source if isinstance(self.host, Student) else None
+        lengths = [context_length(config), context_length(load_causal_config(teacher)) if teacher else None]
+        return min(filter(None, lengths), default=None)
+
+    def _load_prompts(
+        self, train: Sequence[Any], held_out: Sequence[Any], limit: int | None, vocabulary: int
+    ) -> LoadedPrompts:
+        """If any has an image, the module gets the processor, and image placeholders are never sampled."""
+        options = (self.chat, self.system_prompt, limit, self.overlong_prompts, self.chat_template_args, vocabulary)
+        processor = Processor(self.host.policy_source, self.processor_args)
+        encoder = PromptEncoder(self.tokenizer, *options, self.toolbox.schemas, processor)
+        self.multi_turn.check(encoder, self.sampling.stop_ids)
+        prompts = load_prompts(train, held_out, self.columns, encoder)
+        banned = processor.reserved_ids if processor.attach_to(self.host, self.columns.images) else ()
+        self.sampling, self.val_sampling = (settings.banning(s, banned) for s in (self.sampling, self.val_sampling))
+        return prompts
+
+    def _check_rewards(self, prompts: LoadedPrompts) -> None:
+        """Each mix on the prompts that it will score. One with none is never started."""
+        self._checked_train_prompts = prompts.to_check[len(prompts.val) :]
+        checked = {self.mix: prompts.to_check}
+        if self.val_mix is not self.mix:
+            checked = {self.mix: self._checked_train_prompts, self.val_mix: prompts.val}
+        self._mixes = [mix for mix, its_prompts in checked.items() if its_prompts]
+        for mix in self._mixes:
+            mix.check(checked[mix])
+
+    def _make_batches(self, prompts: LoadedPrompts) -> None:
+        self.encoder, seed = prompts.encoder, int(os.environ.get("PL_GLOBAL_SEED", 0))
+        train, val = (part.through(self.encoder.encode) for part in (prompts.train, prompts.val))
+        self.train_batches = TrainingBatches(train, self.prompts_per_iteration, seed, self.shuffle, prompts.digest)
+        self.train_batches.difficulty = Difficulty(len(train)) if self.draw_by_difficulty else None
+        val_size = self.prompts_per_iteration * self.plan.samples_per_prompt // self.val_samples_per_prompt
+        self.val_batches = ValidationBatches(val, max(val_size, 1))
+
+    def _size_engine(self, budget: settings.ContextBudget, longest_in_files: int, limit: int | None) -> None:
+        """It must take the files' prompts. An episode may set a longer one, for which it gets what room there is."""
+        batches_turns = self.multi_turn.has_turns and not isinstance(self.engine, StreamingEngine)
+        needed = budget.for_engine(longest_in_files, batches_turns)
+        self.engine.check(self.host.policy_source, needed)
+        self.longest_prompt = self.multi_turn.longest_prompt(longest_in_files, self.max_prompt_tokens, limit)
+        wanted = budget.for_engine(self.longest_prompt, batches_turns)
+        self.longest = max(needed, min(wanted, self.engine.most_tokens or wanted))
+
     def setup(self, stage: str) -> None:
         assert self.trainer is not None
         self.prepare(self.trainer.lightning_module, stage)
@@ -312,7 +337,7 @@ class RolloutDataModule(LightningDataModule):
             self.val_batches,
             lambda: (self._started(), Stopwatch(self.device)),
             has_environment=self.multi_turn.has_turns,
-            training_prompts=self._training_kinds,
+            training_prompts=self._checked_train_prompts,
         )
 
     def train_dataloader(self) -> TrainingBatches:

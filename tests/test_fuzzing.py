@@ -15,6 +15,7 @@ import pyarrow.parquet
 import pytest
 import torch
 import yaml
+from torch.distributed.checkpoint import FileSystemWriter
 
 from lit_rlhf.cli import from_verl, prompts
 from lit_rlhf.cli.configs import read_configs
@@ -25,7 +26,7 @@ from lit_rlhf.history.reading import read_history
 from lit_rlhf.history.responses import select_responses
 from lit_rlhf.history.run import read_run
 from lit_rlhf.parallel.checkpoints import read_trainer_state
-from lit_rlhf.parallel.storage import load_tensors, read_tensors, save_tensors
+from lit_rlhf.parallel.storage import load_tensors, read_tensors, write_tensors
 from lit_rlhf.parallel.untrusted import TensorReader
 from lit_rlhf.report.words import ending
 from lit_rlhf.rewards import ExactMatchReward, GSM8KReward
@@ -171,7 +172,7 @@ def config_file(rng, folder):
 def checkpoint(rng, folder):
     tensors, state = {"a.0": torch.arange(12.0).view(3, 4), "a.1": torch.ones(3, 4)}, {"format_version": 1, "step": 7}
     if not (folder / "trainer.pt").exists():
-        save_tensors(tensors, folder)
+        write_tensors(tensors, FileSystemWriter(folder))
         torch.save(state, folder / "trainer.pt")
     path = rng.choice(sorted(folder.iterdir()))
     path.write_bytes(flipped(rng, original := path.read_bytes()))

@@ -18,10 +18,6 @@ from lit_rlhf.parallel.ranks import on_rank_zero, rank, world_size
 from lit_rlhf.parallel.untrusted import TensorReader
 
 
-def save_tensors(tensors: Mapping[str, Tensor], folder: Path) -> None:
-    write_tensors(tensors, dcp.FileSystemWriter(folder))
-
-
 def write_tensors(
     tensors: Mapping[str, Tensor], writer: dcp.FileSystemWriter, group: ProcessGroup | None = None
 ) -> None:

@@ -11,13 +11,14 @@ import numpy as np
 import pytest
 import torch
 from lightning.pytorch import Callback
+from torch.distributed.checkpoint import FileSystemWriter
 from torch.distributed.checkpoint.metadata import TensorProperties
 
 from lit_rlhf import UsageError
 from lit_rlhf.callbacks import Rollback
 from lit_rlhf.conditions import Above
 from lit_rlhf.parallel.background import wait_for_writes
-from lit_rlhf.parallel.storage import read_tensors, save_tensors
+from lit_rlhf.parallel.storage import read_tensors, write_tensors
 from lit_rlhf.rewards import Reward
 from tests.tiny import Run, read_jsonl, write_jsonl
 
@@ -113,7 +114,7 @@ def test_a_run_folder_in_place_of_a_checkpoint_gets_its_newest(fit, finished):
 
 @pytest.mark.parametrize("cause", ["do not make up the whole", "share a place"])
 def test_an_index_that_would_load_wrong_weights_is_refused(tmp_path, cause):
-    save_tensors({"a": torch.ones(3, 4), "b": torch.zeros(3, 4)}, tmp_path)
+    write_tensors({"a": torch.ones(3, 4), "b": torch.zeros(3, 4)}, FileSystemWriter(tmp_path))
     index = pickle.loads((tmp_path / ".metadata").read_bytes())
     first, second = index.storage_data.values()
     if cause == "share a place":
@@ -141,7 +142,7 @@ def test_an_index_with_a_later_torchs_fields_is_read(tmp_path, monkeypatch):
     fields = TensorProperties.__getstate__
     with monkeypatch.context() as patch:
         patch.setattr(TensorProperties, "__getstate__", lambda self: (*fields(self), (4, 1)))
-        save_tensors({"a": torch.ones(3, 4)}, tmp_path)
+        write_tensors({"a": torch.ones(3, 4)}, FileSystemWriter(tmp_path))
     assert read_tensors(tmp_path, "")["a"].sum() == 12
 
 

@@ -3,25 +3,32 @@
 import functools
 from contextlib import nullcontext
 from types import SimpleNamespace
-from unittest.mock import patch
 
 import pytest
 import torch
 from lightning.pytorch import Callback
 from safetensors.torch import load_file, save_file
-from torch.distributed.device_mesh import init_device_mesh
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from lit_rlhf import RLHFModule, RLHFTrainer, ShardedStrategy, UsageError
-from lit_rlhf.callbacks import GradientGuard, Rollback
-from lit_rlhf.conditions import Above
 from lit_rlhf.models.experts import stacked_experts
 from lit_rlhf.parallel.fsdp import local
 from lit_rlhf.parallel.token_dispatch import TokenDispatcher
 from lit_rlhf.training.export import Export
 from tests.models.test_routing import SEVERAL_UPDATES, OtherRouters, PerturbsBeforeUpdating
+from tests.parallel.comparing import (
+    GRPO,
+    PPO,
+    SMALL,
+    WARM,
+    joined,
+    loading_whole,
+    numbers,
+    on,
+    reuse_meshes,
+    rolled_back,
+)
 from tests.parallel.launch import on_ranks, report
-from tests.parallel.test_pipeline import GRPO, PPO, RESUMED, SMALL, WARM, joined, numbers
 from tests.tasks.tasks import TaskRun, rows
 from tests.tiny import ODD_ARCHITECTURES, Gradients, Run, build_model, read_jsonl
 
@@ -62,11 +69,6 @@ MISHAPS += [("2 ranks", "biases", 0, call) for call in (1, 4, 6, 9)]
 MISHAPS += [("2 × 2 shards", "SFT", 2, 6), ("2 × 2 stages", "SFT", 0, 2), ("2 × 2 stages", "SFT", 3, 3)]
 
 
-def on(layout):
-    ranks, arguments = LAYOUTS[layout]
-    return {"devices": ranks, "strategy": ShardedStrategy(**arguments)}
-
-
 def gradients(folder, models, work, *callbacks, **trainer):
     (task, architecture, model), recorder = WORK[work], Gradients()
     run, data = functools.partial(TaskRun, task), {"train_files": rows(task, 8), "batch_size": 8}
@@ -75,13 +77,6 @@ def gradients(folder, models, work, *callbacks, **trainer):
     callbacks = [recorder, *callbacks, *[PerturbsBeforeUpdating()] * (work == "replay")]
     run(folder, models[architecture], model, data, callbacks, max_steps=1, enable_checkpointing=False, **trainer)
     return recorder.updates
-
-
-def rolled_back(folder, models, *callbacks, **trainer):
-    """The first iteration is undone, and every gradient is clipped."""
-    rollback = Rollback(Above("step", 0.5, cooldown=99), lr_factor=1.0, kl_factor=1.0, kl_floor=0.0)
-    callbacks = [*callbacks, rollback, GradientGuard(limit=1e-2)]
-    return Run(folder, models["qwen3_moe"], callbacks=callbacks, **RESUMED, **trainer)
 
 
 class RunsOut(Callback):
@@ -111,24 +106,23 @@ def experts_held(run):
 
 def on_each_rank(folder, models, layout, elsewhere):
     """`elsewhere` is a checkpoint of one process."""
-    results, loading_whole = {}, patch("lit_rlhf.models.loading._staging", lambda kind, mesh: kind)
-    # Each run would leave its own process groups behind, whose threads slow the later ones down.
-    patch("lit_rlhf.parallel.dims.init_device_mesh", functools.cache(init_device_mesh)).start()
-    with loading_whole:  # as gathering each matrix for the probes would take most of the time
+    reuse_meshes()
+    results, policy, split = {}, models["qwen3_moe"], functools.partial(on, *LAYOUTS[layout])
+    with loading_whole():
         if layout in MAIN:
-            run = rolled_back(folder / "PPO", models, recorder := Gradients(), **on(layout))
+            run = rolled_back(folder / "PPO", policy, recorder := Gradients(), **split())
             results |= {"PPO": recorder.updates[:2], "weights": run.weights(), "held": experts_held(run)}
             checkpoint = folder / "PPO/checkpoints/step_000002"
-            results["resumed"] = rolled_back(folder / "resumed", models, ckpt_path=checkpoint, **on(layout)).weights()
+            results["resumed"] = rolled_back(folder / "resumed", policy, ckpt_path=checkpoint, **split()).weights()
         if layout == "2 × 2 shards":
-            results["moved"] = rolled_back(folder / "moved", models, ckpt_path=elsewhere, **on(layout)).weights()
+            results["moved"] = rolled_back(folder / "moved", policy, ckpt_path=elsewhere, **split()).weights()
         if layout == "2 ranks":
-            results["bf16"] = gradients(folder / "bf16", models, "DPO", precision="bf16-mixed", **on(layout))
+            results["bf16"] = gradients(folder / "bf16", models, "DPO", precision="bf16-mixed", **split())
         for mishap in (mishap for mishap in MISHAPS if mishap[0] == layout):
-            results[mishap] = gradients(folder / str(mishap), models, mishap[1], RunsOut(*mishap[2:]), **on(layout))
+            results[mishap] = gradients(folder / str(mishap), models, mishap[1], RunsOut(*mishap[2:]), **split())
     for work in (work for each, work in CASES if each == layout and work not in results):
-        with nullcontext() if layout == "2 ranks" and WORK[work][0] != "rl" else loading_whole:
-            results[work] = gradients(folder / work, models, work, **on(layout))
+        with nullcontext() if layout == "2 ranks" and WORK[work][0] != "rl" else loading_whole():
+            results[work] = gradients(folder / work, models, work, **split())
     report(folder, results)
 
 
@@ -156,7 +150,7 @@ def alone(tmp_path_factory, models):
         folder, recorder = tmp_path_factory.mktemp("alone"), Gradients()
         if work != "PPO":
             return SimpleNamespace(folder=folder, updates=gradients(folder, models, work))
-        run = rolled_back(folder, models, recorder)
+        run = rolled_back(folder, models["qwen3_moe"], recorder)
         weights = {name: parameter.detach() for name, parameter in run.module.named_parameters()}
         return SimpleNamespace(folder=folder, updates=recorder.updates[:2], weights=weights, held=experts_held(run))
 
@@ -216,7 +210,7 @@ def test_rollback_engine_resume_and_export(launched, alone, layout, tmp_path):
 @pytest.mark.filterwarnings("ignore:.*snapshots are gone")
 @pytest.mark.parametrize("layout", MAIN)
 def test_a_checkpoint_resumes_in_one_process(launched, alone, models, layout, tmp_path):
-    run = rolled_back(tmp_path, models, ckpt_path=launched(layout)[0] / "PPO/checkpoints/step_000002")
+    run = rolled_back(tmp_path, models["qwen3_moe"], ckpt_path=launched(layout)[0] / "PPO/checkpoints/step_000002")
     torch.testing.assert_close(dict(run.module.named_parameters()), alone("PPO").weights, atol=1e-4, rtol=0)
 
 

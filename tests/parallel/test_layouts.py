@@ -16,8 +16,9 @@ from lit_rlhf.engines import TorchEngine
 from lit_rlhf.parallel.fsdp import local
 from lit_rlhf.rewards import ClassifierReward
 from tests.flash import flash_on_cpu
+from tests.parallel.comparing import numbers, reuse_meshes
 from tests.parallel.launch import on_ranks, report
-from tests.tiny import Gradients, Run, build_model, read_metrics, variety
+from tests.tiny import Gradients, Run, build_model, variety
 
 pytestmark = pytest.mark.slow
 
@@ -77,6 +78,7 @@ class ShareOfRewardModel(Gradients):
 
 
 def on_each_rank(folder, models):
+    reuse_meshes()
     results = {case: gradients(folder / case, models, case, sharded=True) for case in CASES}
     results["bf16"] = gradients(folder / "bf16", models, "tensor", sharded=True, precision="bf16-mixed")
     results["reward model"] = judged(folder / "judged", models, devices=4)
@@ -108,10 +110,6 @@ def models(tmp_path_factory):
 def four(tmp_path_factory, models):
     folder = tmp_path_factory.mktemp("four_ranks")
     return folder, on_ranks(on_each_rank, folder, models, ranks=4)
-
-
-def numbers(folder):
-    return [{name: float(value) for name, value in row.items()} for row in read_metrics(folder, without_times=True)]
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -12,8 +12,6 @@ from lightning.pytorch import Callback
 from transformers import AutoModelForCausalLM
 
 from lit_rlhf import RLHFModule, RLHFTrainer, ShardedStrategy, UsageError
-from lit_rlhf.callbacks import GradientGuard, Rollback
-from lit_rlhf.conditions import Above
 from lit_rlhf.engines import TorchEngine
 from lit_rlhf.host import ModelSource
 from lit_rlhf.models.actor import Actor
@@ -21,9 +19,21 @@ from lit_rlhf.models.partition import StagePartition
 from lit_rlhf.models.sizes import ModelSize
 from lit_rlhf.parallel.fsdp import local
 from lit_rlhf.training.export import Export
+from tests.parallel.comparing import (
+    GRPO,
+    PPO,
+    SMALL,
+    WARM,
+    joined,
+    loading_whole,
+    numbers,
+    on,
+    reuse_meshes,
+    rolled_back,
+)
 from tests.parallel.launch import on_ranks, report
 from tests.tasks.tasks import TaskRun, rows
-from tests.tiny import ARCHITECTURES, ODD_ARCHITECTURES, Gradients, Run, build_model, read_jsonl, read_metrics, variety
+from tests.tiny import ARCHITECTURES, ODD_ARCHITECTURES, Gradients, Run, build_model, read_jsonl
 
 pytestmark = pytest.mark.slow
 
@@ -37,10 +47,7 @@ LAYOUTS = {
     "2 stages × 2 copies": (4, {"pipeline_parallel_size": 2, "shard_size": 1, "cpu_offload": True}),
 }
 MAIN = list(LAYOUTS)[:4]
-SMALL = {"micro_batch_tokens": 16}  # so that there are more micro-batches than stages
-PPO, GRPO = SMALL | {"mini_batches": 1}, SMALL | {"algorithm": "grpo"}
 EXACT = GRPO | {"kl_estimator": "exact", "gradient_checkpointing": True}
-WARM = {"temperature": 0.7, "samples_per_prompt": 3, "rewards": [variety]}
 # The task, the model, and the module's arguments. Five layers divide by no number of stages, and qwen3 is tied.
 WORK = {
     "PPO": ("rl", "qwen3", PPO),
@@ -60,12 +67,6 @@ CASES = [(layout, work) for layout in MAIN for work in ("PPO", "GRPO", "SFT")]
 CASES += [("2 stages", work) for work in list(WORK)[3:] if work != "teacher and top-p"]
 CASES += [("2 stages × 2 shards", "teacher and top-p")]
 CASES += [("2 stages × sequence", "exact KL"), ("2 stages × 2 copies", "SFT")]
-RESUMED = {"model": PPO, "data": WARM, "checkpoint_every": 2, "max_steps": 3}
-
-
-def on(layout):
-    ranks, arguments = LAYOUTS[layout]
-    return {"devices": ranks, "strategy": ShardedStrategy(**arguments)}
 
 
 def gradients(folder, models, work, *callbacks, sampler="float32", **trainer):
@@ -87,14 +88,6 @@ def gradients(folder, models, work, *callbacks, sampler="float32", **trainer):
         **trainer,
     )
     return recorder.updates
-
-
-def rolled_back(folder, models, *callbacks, **trainer):
-    """The first iteration is undone."""
-    rollback = Rollback(Above("step", 0.5, cooldown=99), lr_factor=1.0, kl_factor=1.0, kl_floor=0.0)
-    return Run(
-        folder, models["qwen3"], callbacks=[*callbacks, rollback, GradientGuard(limit=1e-2)], **RESUMED, **trainer
-    )
 
 
 class RunsOut(Callback):
@@ -140,26 +133,26 @@ def traffic(run):
 
 def on_each_rank(folder, models, layout, elsewhere):
     """`elsewhere` is a checkpoint of one process."""
-    results, loading_whole = {}, patch("lit_rlhf.models.loading._staging", lambda kind, mesh: kind)
+    reuse_meshes()
+    results, policy, split = {}, models["qwen3"], functools.partial(on, *LAYOUTS[layout])
     if layout in MAIN:
         recorder = Gradients()
-        # Most runs load their models whole, as gathering each matrix for the probes would take most of the time.
-        with nullcontext() if layout == "2 stages" else loading_whole:
-            run = rolled_back(folder / "PPO", models, recorder, **on(layout))
+        with nullcontext() if layout == "2 stages" else loading_whole():
+            run = rolled_back(folder / "PPO", policy, recorder, **split())
         results |= {"PPO": recorder.updates[:2], "weights": run.weights(), "held": bytes_held(run)}
         results["traffic"] = traffic(run)
-    with loading_whole:
+    with loading_whole():
         for work in (work for each, work in CASES if each == layout and work not in results):
-            results[work] = gradients(folder / work, models, work, **on(layout))
+            results[work] = gradients(folder / work, models, work, **split())
         if layout in MAIN:
             checkpoint = folder / "PPO/checkpoints/step_000002"
-            results["resumed"] = rolled_back(folder / "resumed", models, ckpt_path=checkpoint, **on(layout)).weights()
+            results["resumed"] = rolled_back(folder / "resumed", policy, ckpt_path=checkpoint, **split()).weights()
         if layout == "2 stages":
-            results["moved"] = rolled_back(folder / "moved", models, ckpt_path=elsewhere, **on(layout)).weights()
-            gradients(folder / "adapters", models, "LoRA", sampler="bfloat16", **on(layout))
-            results["bf16"] = gradients(folder / "bf16", models, "PPO", precision="bf16-mixed", **on(layout))
+            results["moved"] = rolled_back(folder / "moved", policy, ckpt_path=elsewhere, **split()).weights()
+            gradients(folder / "adapters", models, "LoRA", sampler="bfloat16", **split())
+            results["bf16"] = gradients(folder / "bf16", models, "PPO", precision="bf16-mixed", **split())
         if layout == "2 stages × 2 shards":
-            results["mishaps"] = gradients(folder / "mishaps", models, "SFT", RunsOut(), **on(layout))
+            results["mishaps"] = gradients(folder / "mishaps", models, "SFT", RunsOut(), **split())
     report(folder, results)
 
 
@@ -181,7 +174,7 @@ def alone(tmp_path_factory, models):
         folder, recorder = tmp_path_factory.mktemp("alone"), Gradients()
         if work != "PPO":
             return SimpleNamespace(folder=folder, updates=gradients(folder, models, work))
-        run = rolled_back(folder, models, recorder)
+        run = rolled_back(folder, models["qwen3"], recorder)
         weights = {name: parameter.detach() for name, parameter in run.module.named_parameters()}
         return SimpleNamespace(folder=folder, updates=recorder.updates[:2], weights=weights, held=bytes_held(run))
 
@@ -198,18 +191,6 @@ def launched(tmp_path_factory, models, alone):
         return folder, on_ranks(on_each_rank, folder, models, layout, elsewhere, ranks=LAYOUTS[layout][0])
 
     return launch
-
-
-def joined(results, key):
-    """The stages' tensors, by name; or a list of such."""
-    if isinstance(results[0][key], list):
-        return [joined([{key: result[key][at]} for result in results], key) for at in range(len(results[0][key]))]
-    return {name: tensor for result in results for name, tensor in result[key].items()}
-
-
-def numbers(folder):
-    table = read_metrics(folder, without_times=True)
-    return [{name: float(value) for name, value in row.items() if value} for row in table]
 
 
 @pytest.mark.filterwarnings("ignore:With top_p")
@@ -261,7 +242,7 @@ def test_rollback_engine_resume_and_export(launched, alone, layout, tmp_path):
 @pytest.mark.filterwarnings("ignore:.*snapshots are gone")
 @pytest.mark.parametrize("layout", MAIN)
 def test_a_checkpoint_resumes_in_one_process(launched, alone, models, layout, tmp_path):
-    run = rolled_back(tmp_path, models, ckpt_path=launched(layout)[0] / "PPO/checkpoints/step_000002")
+    run = rolled_back(tmp_path, models["qwen3"], ckpt_path=launched(layout)[0] / "PPO/checkpoints/step_000002")
     torch.testing.assert_close(dict(run.module.named_parameters()), alone("PPO").weights, atol=1e-4, rtol=0)
 
 

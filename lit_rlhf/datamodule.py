@@ -319,11 +319,8 @@ class RolloutDataModule(LightningDataModule):
         self.device = self.trainer.strategy.root_device
         if self._chooses_engine and self.device.type == "cuda":
             self.engine, self._chooses_engine = engine_for_gpus(), False
-            if self._runs_ahead and self.engine.is_colocated:
-                raise UsageError(_COLOCATED)
             self.engine.check(self.host.policy_source, self.longest)
-        if self.plan.needs_experts and stage == "fit":
-            self.engine.ask_for_experts()
+        self._configure_engine(self.engine, stage)
         if self.trainer.world_size % self.engine.ranks_per_replica:
             raise UsageError(f"The engine's tensor_parallel_size does not divide the {self.trainer.world_size} ranks.")
         if not self.val_batches:
@@ -339,6 +336,13 @@ class RolloutDataModule(LightningDataModule):
             has_environment=self.multi_turn.has_turns,
             training_prompts=self._checked_train_prompts,
         )
+
+    def _configure_engine(self, engine: Engine, stage: str) -> None:
+        """Refuses one that cannot do what the run needs. `check` passes the one that another machine would get."""
+        if self._runs_ahead and engine.is_colocated:
+            raise UsageError(_COLOCATED)
+        if self.plan.needs_experts and stage == "fit":
+            engine.ask_for_experts()
 
     def train_dataloader(self) -> TrainingBatches:
         return self.train_batches

@@ -162,9 +162,9 @@ def _inspect(cli: _CheckedRun, findings: _Findings) -> None:
     with findings.noting():
         setup = Setup.of(module, data, trainer, cli.machine)
         advice: Iterable[str] = ()
-        if is_prepared and is_rl and data.plan.needs_experts and setup.engine:
+        if is_prepared and is_rl and setup.engine:
             with findings.noting():
-                setup.engine.ask_for_experts()  # of the engine that `fit` would choose on that machine
+                data._configure_engine(setup.engine, "fit")
         if is_prepared and is_rl:
             findings.show("Batches", overview.batch_arithmetic(module, data, trainer, setup))
             advice = misleading_settings(module, data, trainer, setup)

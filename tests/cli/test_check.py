@@ -124,6 +124,12 @@ def test_routing_replay_needs_an_engine_that_reports_its_experts(check, no_weigh
     assert ("routing_replay is sampler, but TorchEngine does not say" in err) == is_refused
 
 
+def test_staleness_is_refused_where_the_default_engine_would_be_colocated(check, no_weights):
+    assert check("--data.max_staleness=1", "--trainer.accelerator=cpu")[0] == 0
+    status, _, err = check("--data.max_staleness=1", "--device_memory=80")
+    assert status == 2 and "use VLLMServerEngine" in err
+
+
 def test_it_knows_every_training_metric(fit):
     documented = re.findall(r"`(\w+/[a-z_0-9]+)`", (ROOT / "docs/reference/metrics.md").read_text())
     run, terms = fit(max_steps=1), [*EntropyBonus().logged_metrics(), *Leash("step > 0").logged_metrics()]

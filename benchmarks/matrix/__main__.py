@@ -37,7 +37,7 @@ def run_all(bench: Bench, folder: Path, seed: int) -> int:
             shutil.rmtree(place, ignore_errors=True)
             try:
                 check(case, *name, place)
-            except AssertionError as error:
+            except Exception as error:
                 print(f"FAILED {place.name}\n{''.join(traceback.format_exception(error, limit=-1))}", flush=True)
                 failures += 1
                 continue

@@ -69,7 +69,7 @@ class Layouts:
 
     def _record(self, row: dict[str, Any], origin: str) -> Record:
         in_row = RowImages(row, origin, self.image_column)
-        in_row.refuse_videos(row)
+        in_row.warn_of_videos(row)
         layouts = replace(self, chat=True) if in_row.in_column and self.has_template and self.chat is None else self
         prompt, responses = layouts._pair(row, origin) if self.of_pairs else layouts._demonstration(row, origin)
         (prompt, *responses), images = in_row.place(prompt, *responses) if in_row else ((prompt, *responses), ())
@@ -215,11 +215,12 @@ def _best_and_worst(completions: list[Any], origin: str) -> dict[str, Any]:
 
 
 def _number(row: dict[str, Any], name: str, default: float | None, origin: str) -> float:
-    given = "" if row.get(name) is None else str(row[name]).strip().lower()
+    cell = row.get(plain_name(name))
+    given = "" if cell is None else str(cell).strip().lower()
     try:
         number = float({"": "nan", "true": "1", "false": "0"}.get(given, given))
     except ValueError as error:
-        raise UsageError(f"{origin}: {name} must be a number, not {row[name]!r:.50}.") from error
+        raise UsageError(f"{origin}: {name} must be a number, not {cell!r:.50}.") from error
     if math.isfinite(number):
         return number
     if default is None:

@@ -126,7 +126,7 @@ class Processor:
             raise UsageError(f"{origin}: {type(self.hf_processor).__name__} refuses it: {first_line(error)}") from error
 
     def encode(self, text: str, images: Sequence[ImageFile]) -> MultimodalIds:
-        """`text` has a `image_token` for each image."""
+        """`text` has an `image_token` for each image."""
 
         def expand() -> Tensor:
             return self(text, [image.decode() for image in images], images[0].origin)["input_ids"][0]

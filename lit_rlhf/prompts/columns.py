@@ -60,7 +60,7 @@ class Columns:
                 row[name] = composed(value, origin, name)
 
         in_row = RowImages(row, origin, self.images)
-        in_row.refuse_videos(row)
+        in_row.warn_of_videos(row)
         take = row.pop if self.needs_prompt or prompt_name == "prompt" else row.get  # `reset` gets the whole row
         content = take(prompt_name) if prompt_name in row else _inside(row, prompt_name)
         if not self.needs_prompt and ((content is _ABSENT and not self.prompt) or content in (None, "")):

@@ -12,7 +12,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from lit_rlhf.errors import UsageError
+from lit_rlhf.errors import UsageError, warn
 from lit_rlhf.images import IMAGE_MARK, ImageFile, as_viewed, opened
 from lit_rlhf.prompts.rows import plain_name
 
@@ -53,15 +53,11 @@ class RowImages:
     def __bool__(self) -> bool:
         return self.has_column or self.has_parts
 
-    def refuse_videos(self, row: Mapping[str, Any]) -> None:
-        """Or the model would learn to answer questions on videos that it never saw."""
+    def warn_of_videos(self, row: Mapping[str, Any]) -> None:
+        """Not an error, as the column may only name a transcript's source. It names no row, so that it shows once."""
         for name in () if self.column is False else _columns_named(tuple(row), _VIDEO_COLUMNS):
             if any(self._is_video(cell) for cell in _as_list(row[name]) if not _is_empty(cell)):
-                raise UsageError(
-                    f"{self.origin} has a video in the column {name!r}, and the policy cannot be given videos. "
-                    "Rename the column if only rewards or tools read it, or set data.image_column to false for a run "
-                    "on text."
-                )
+                warn(f"The column {name!r} holds videos, which the policy will not see: it gets only text and images.")
 
     def place(self, *contents: Content) -> tuple[list[Content], tuple[ImageFile, ...]]:
         """The same contents with one mark for each image, and the images in that order."""

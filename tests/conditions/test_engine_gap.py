@@ -1,4 +1,5 @@
 import math
+import re
 
 import pytest
 
@@ -24,7 +25,6 @@ def test_steps_add_up_as_distances():
 
 
 def test_the_limits_are_the_documented_ones():
-    rows = [line.split(" | ") for line in (ROOT / "docs/engines.md").read_text().splitlines()]
-    limits = {row[0]: row[1] for row in rows if len(row) == 2}
-    documented = [float(limits[f"| {name}"].strip(" |")) for name in ("float32", "bfloat16, float16")]
+    page = (ROOT / "docs/engines.md").read_text()
+    documented = list(map(float, re.search(r"limit is (\S+) in float32 and (\S+) in half precision", page).groups()))
     assert documented == [FP32_LIMIT, HALF_PRECISION_LIMIT]

@@ -15,6 +15,7 @@ from PIL import Image, ImageOps
 from lit_rlhf import UsageError
 from lit_rlhf.cli import main
 from lit_rlhf.data.layouts import Layouts
+from lit_rlhf.errors import UsageWarning
 from lit_rlhf.images import ImageFile, MultimodalIds
 from lit_rlhf.prompts.columns import Columns
 from tests.images.vlms import draw
@@ -185,18 +186,19 @@ def test_marks_must_match_images_and_a_path_must_be_clear(tmp_path, png, monkeyp
     ],
     ids=["verl", "frames", "CSV", "dataset"],
 )
-def test_a_column_of_videos_is_refused_by_name(columns):
-    row, problem = {"prompt": "What?", "completion": "That."} | columns, "row 1 has a video in the column '[Vv]ideos?'"
-    with pytest.raises(UsageError, match=problem):
-        read([row])
-    with pytest.raises(UsageError, match=problem):
+def test_a_column_of_videos_gets_a_warning_and_stays_for_the_rewards(columns):
+    row, problem = {"prompt": "What?", "completion": "That."} | columns, "The column '[Vv]ideos?' holds videos"
+    with pytest.warns(UsageWarning, match=problem):
+        assert read([row])[0].columns.items() >= columns.items()
+    with pytest.warns(UsageWarning, match=problem):
         list(Layouts(False, {}).read([[row]], ["train"]))
     assert read([row], images=False)[0].content == "What?"
 
 
 @pytest.mark.parametrize("cell", [[], None, "", 3, "Funny cats"])
-def test_a_column_that_holds_no_video_stays(cell):
+def test_a_column_that_holds_no_video_stays(cell, usage_warnings):
     assert read([{"prompt": "What?", "videos": cell}])[0].columns == {"videos": cell}
+    assert usage_warnings() == []
 
 
 def test_the_prompts_command_prints_paths(tmp_path, png, capsys):

@@ -266,6 +266,16 @@ def test_tiles_that_vllm_cannot_take_are_refused_before_it_starts(vlm, rows, mon
         data.setup("fit")
 
 
+def test_check_refuses_them_for_the_gpus_of_another_machine(vlm, rows, tmp_path, capsys):
+    small = {"max_image_size": {"longest_edge": 16}, "image_seq_len": 1}
+    data = {"train_files": write_jsonl(tmp_path / "rows.jsonl", rows), "processor_args": small, "max_new_tokens": 4}
+    data |= {"prompts_per_iteration": 2, "rewards": "tests/tiny.py:variety"}
+    (config := tmp_path / "run.yaml").write_text(yaml.safe_dump({"model": {"policy": vlm()}, "data": data}))
+
+    assert main(["check", f"--config={config}", "--device_memory=80"]) == 2
+    assert "only at 32 pixels" in capsys.readouterr().err
+
+
 def test_damage_inside_a_file_is_named_when_a_batch_takes_it(train, rows, tmp_path):
     data = bytearray(Path(draw(tmp_path / "a.png", (200, 200))).read_bytes())
     data[100:400] = bytes(300)

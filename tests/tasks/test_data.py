@@ -179,6 +179,12 @@ def test_a_column_that_the_module_requires_is_named_where_it_lacks():
         list(layouts.read([[{"text": "a", "label": True}, {"text": "b", "label": ""}]], ["train"]))
 
 
+def test_such_a_column_is_found_however_it_is_spelt():
+    layouts = Layouts(of_pairs=False, row_columns={"Sample-Weight": 1.0})
+    records = layouts.read([[{"text": "a", "Sample-Weight": 0.25}], [{"text": "a", "sample_weight": 0.25}]], ["train"])
+    assert [record.columns["numbers"] for record in records] == [{"Sample-Weight": 0.25}] * 2
+
+
 def test_an_epoch_has_every_row_once(train):
     seen = []
     run = train("sft", data={"batch_size": 3}, max_steps=-1)

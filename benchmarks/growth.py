@@ -1,10 +1,9 @@
-"""What the callbacks cost, how fast the engine samples, and how time and memory grow with the work.
+"""How fast the engine samples, and how time and memory grow with the work.
 
-python -m benchmarks.growth train.jsonl [callbacks] [engine] [prompts] [length] [leaks]
+python -m benchmarks.growth train.jsonl [engine] [prompts] [length] [leaks]
 """
 
 import argparse
-import gc
 import tempfile
 import time
 from pathlib import Path
@@ -13,13 +12,11 @@ from typing import Any
 import psutil
 import torch
 from lightning.pytorch import Callback
-from lightning.pytorch.profilers import SimpleProfiler
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers import AutoModelForCausalLM
 
 from benchmarks.runs import GIB, fit
-from lit_rlhf.checks.preflight import stability_callbacks
 from lit_rlhf.cli.configured import ConfiguredRun
 from lit_rlhf.cli.terminal import plain_terminal
 from lit_rlhf.engines import Request, TorchEngine
@@ -37,28 +34,12 @@ class Resident(Callback):
         self.bytes.append(psutil.Process().memory_info().rss)
 
 
-def train(*flags: str, callback: Callback | None = None, profiles: bool = False) -> Any:
+def train(*flags: str, callback: Callback | None = None) -> None:
     with tempfile.TemporaryDirectory() as folder:
         place = [f"--trainer.default_root_dir={folder}", "--trainer.enable_progress_bar=false"]
         cli = ConfiguredRun("fit", [*flags, *place])
         cli.trainer.callbacks[:0] = [callback] if callback else []
-        if profiles:
-            cli.trainer.profiler = SimpleProfiler(folder, "profile")
         cli.trainer.fit(cli.model, datamodule=cli.datamodule)
-    return cli.trainer
-
-
-def callbacks(questions: Path) -> None:
-    """By the time in their hooks, as two equal runs differ by more than that. Eight iterations hold two snapshots."""
-    for case, flags in {"with": [], "without": ["--model.use_reference=false", "--model.kl_coef=0"]}.items():
-        flags += [GRPO, RECOMMENDED, f"--data.train_files={questions}", "--trainer.max_steps=8"]
-        trainer = train(*flags, profiles=True)
-        spent = {key: sum(times) for key, times in trainer.profiler.recorded_durations.items()}
-        keys = tuple(f"[Callback]{callback.state_key}." for callback in stability_callbacks(trainer))
-        hooks, total = sum(spent[key] for key in spent if key.startswith(keys)), spent["run_training_epoch"]
-        print(f"callbacks {case} a reference: {hooks:.2f} s of {total:.0f}, adding {hooks / (total - hooks):.1%}")
-        del trainer
-        gc.collect()
 
 
 @torch.no_grad()
@@ -132,20 +113,20 @@ def length(_: Path) -> None:
         flags = [*tiny_flags(folder, words=words, max_position_embeddings=1024), "--trainer.max_steps=1"]
         for tokens in (64, 640):
             with WidestLogits(len(words)) as widest:
-                trainer = train(GRPO, *flags, "--data.samples_per_prompt=4", f"--data.max_new_tokens={tokens}")
-            chunk = trainer.lightning_module.logit_chunk_tokens
-            print(f"8 responses of {tokens} tokens: at most {widest.rows} × {len(words):,}; a chunk is {chunk}")
+                train(GRPO, *flags, "--data.samples_per_prompt=4", f"--data.max_new_tokens={tokens}")
+            print(f"8 responses of {tokens} tokens: at most {widest.rows} × {len(words):,}")
 
 
 def leaks(_: Path) -> None:
+    """At a higher learning rate, responses grow into their limit, and the callbacks end the run."""
     with tempfile.TemporaryDirectory() as folder:
         flags = [*tiny_flags(folder), "--data.prompts_per_iteration=4", "--data.max_new_tokens=8", RECOMMENDED]
-        train(*flags, "--trainer.max_steps=500", "--model.actor_lr=1e-5", callback=(resident := Resident()))
+        train(*flags, "--trainer.max_steps=500", "--model.actor_lr=1e-6", callback=(resident := Resident()))
     print("resident GiB after iteration", {at: round(resident.bytes[at - 1] / GIB, 4) for at in (20, 100, 300, 500)})
 
 
 if __name__ == "__main__":
-    measures = {measure.__name__: measure for measure in (leaks, length, engine, callbacks, prompts)}
+    measures = {measure.__name__: measure for measure in (leaks, length, engine, prompts)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("questions", type=lambda name: Path(name).absolute(), help="GSM8K as JSONL")
     parser.add_argument("measures", nargs="*", help=f"of {', '.join(measures)}; by default all")

@@ -13,8 +13,9 @@ from safetensors.torch import load_file
 
 from benchmarks.matrix.pairs import Case, Matrix
 from lit_rlhf.events import Event
+from tests.parallel.comparing import numbers
 from tests.parallel.launch import command, finish, fork
-from tests.tiny import read_jsonl, read_metrics
+from tests.tiny import read_jsonl
 
 ITERATIONS, SAVED_AT = 4, 2
 
@@ -27,10 +28,8 @@ class Outcome:
 
     @classmethod
     def of(cls, run: Path) -> "Outcome":
-        rows = read_metrics(run, without_times=True)
-        numbers = [{name: float(value) for name, value in row.items() if value} for row in rows]
         result = run / "reward_model" if (run / "reward_model").exists() else run / "policy"
-        return cls(numbers, read_jsonl(run / "events.jsonl"), load_file(result / "model.safetensors"))
+        return cls(numbers(run), read_jsonl(run / "events.jsonl"), load_file(result / "model.safetensors"))
 
 
 @dataclass(frozen=True)

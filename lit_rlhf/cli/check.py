@@ -29,8 +29,7 @@ from lit_rlhf.cli.configured import ConfiguredRun
 from lit_rlhf.cli.options import CHECK_OPTIONS
 from lit_rlhf.cli.parsing import instantiate
 from lit_rlhf.cli.terminal import plain_terminal
-from lit_rlhf.engines import TorchEngine, VLLMEngine, VLLMServerEngine
-from lit_rlhf.engines.vllm_images import require_full_tiles
+from lit_rlhf.engines import TorchEngine
 from lit_rlhf.errors import UsageError, require_positive, warn
 from lit_rlhf.parallel.launch import check_launch
 from lit_rlhf.run.folder import RunFolder
@@ -166,8 +165,7 @@ def _inspect(cli: _CheckedRun, findings: _Findings) -> None:
         if is_prepared and is_rl and setup.engine:
             with findings.noting():
                 data._configure_engine(setup.engine, "fit")
-                if isinstance(setup.engine, VLLMEngine | VLLMServerEngine):
-                    require_full_tiles(module.policy_source)
+                setup.engine.check_policy(module.policy_source)
         if is_prepared and is_rl:
             findings.show("Batches", overview.batch_arithmetic(module, data, trainer, setup))
             advice = misleading_settings(module, data, trainer, setup)

@@ -79,8 +79,12 @@ class Engine(ABC):
     trainer_memory = TrainerMemory()  # that it must leave free; set before `start`
     policy_adapter: Adapter | None = None  # for an engine that takes it unmerged; set before `start`
 
-    def check(self, source: ModelSource, longest: int) -> None:  # noqa: B027
-        """Raise `UsageError` if it cannot work. This comes first, before any weights load."""
+    def check_policy(self, source: ModelSource) -> None:  # noqa: B027
+        """Raise `UsageError` for a policy that it cannot run on any machine. `lit-rlhf check` asks only this."""
+
+    def check(self, source: ModelSource, longest: int) -> None:
+        """Raise `UsageError` if it cannot work here. This comes first, before any weights load."""
+        self.check_policy(source)
 
     def ask_for_experts(self) -> None:
         """Before `start`: fill in `Completion.experts` from now on."""

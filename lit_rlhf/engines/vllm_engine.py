@@ -84,8 +84,11 @@ class VLLMEngine(StreamingEngine):
         self._loaded: LoadedAdapter | None = None
         self._cache_is_awake, self._share = True, gpu_memory_utilization or _CPU_SHARE
 
-    def check(self, source: ModelSource, longest: int) -> None:
+    def check_policy(self, source: ModelSource) -> None:
         require_full_tiles(source)
+
+    def check(self, source: ModelSource, longest: int) -> None:
+        super().check(source, longest)
         require_vllm("VLLMEngine")
         warn_if_unsupported("This environment", installed_version())
         self.most_tokens = self.llm.model_config.max_model_len if self.llm else self.options.get("max_model_len")

@@ -85,8 +85,11 @@ class VLLMServerEngine(StreamingEngine):
         self.weights_dir, self.nccl_address = weights_dir, nccl_address
         self._watch_seconds = min(_WATCH_SECONDS, timeout)
 
-    def check(self, source: ModelSource, longest: int) -> None:
+    def check_policy(self, source: ModelSource) -> None:
         require_full_tiles(source)
+
+    def check(self, source: ModelSource, longest: int) -> None:
+        super().check(source, longest)
         if self.uses_nccl:
             require_vllm("weight_transfer: nccl")
         self._cancelled.clear()

@@ -2,8 +2,10 @@
 
 import difflib
 import math
+import traceback
 import warnings
 from collections.abc import Collection, Iterable
+from pathlib import Path
 
 
 class UsageError(ValueError):
@@ -38,7 +40,12 @@ def suggest(name: str, known: Iterable[str]) -> str:
 
 def first_line(error: BaseException) -> str:
     lines = str(error).strip().splitlines()
-    return lines[0] if lines else type(error).__name__
+    if lines:
+        return lines[0]
+    if isinstance(error, AssertionError) and (frames := traceback.extract_tb(error.__traceback__)):
+        # A bare assert, of which vLLM has many, names its cause only in its source.
+        return f"`{frames[-1].line}` failed in {Path(frames[-1].filename).name}"
+    return type(error).__name__
 
 
 def require_choice(option: str, value: str, choices: Collection[str]) -> None:

@@ -297,7 +297,8 @@ def _build(arguments: dict[str, Any], device: torch.device) -> Any:
             known = "enable_extensible_kv_cache" in {field.name for field in fields(EngineArgs)}
             return LLM(**({"enable_extensible_kv_cache": False} if known else {}) | arguments)
     except Exception as error:  # vLLM's own errors have no narrower base in common with Python's
-        raise UsageError(f"vLLM did not start: {' '.join(str(error).split()):.500}") from error
+        cause = " ".join(str(error).split()) or first_line(error)
+        raise UsageError(f"vLLM did not start: {cause:.500}") from error
     finally:
         gc.unfreeze()  # or the trainer, which is full of cycles, could never be collected
         torch.set_num_threads = set_num_threads

@@ -60,3 +60,15 @@ def test_an_error_of_vllms_own_kind_at_the_start_is_the_users_to_mend(monkeypatc
     monkeypatch.setattr(vllm, "LLM", refuse)
     with pytest.raises(UsageError, match="vLLM did not start: No such layout"):
         vllm_engine._build({}, torch.device("cpu"))
+
+
+@pytest.mark.vllm
+def test_a_bare_assert_at_the_start_is_quoted(monkeypatch):
+    import vllm
+
+    def fail(**_):  # as vLLM's `assert` does. pytest would give one here a message
+        raise AssertionError
+
+    monkeypatch.setattr(vllm, "LLM", fail)
+    with pytest.raises(UsageError, match=r"vLLM did not start: `raise AssertionError` failed in test_releases\.py"):
+        vllm_engine._build({}, torch.device("cpu"))

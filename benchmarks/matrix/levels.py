@@ -7,7 +7,10 @@ import yaml
 
 from benchmarks.matrix.pairs import Case
 from tests.images.vlms import build_vlm, mixed_rows
-from tests.tiny import ROOT, build_model, write_jsonl
+from tests.tiny import CHAT_TEMPLATE, ROOT, build_model, write_jsonl
+
+# An episode needs a template that opens a past turn as it opens the next.
+_TEMPLATE = CHAT_TEMPLATE.replace("{{ m.content }}", "{{ 'm ' if m.role == 'assistant' }}{{ m.content }}")
 
 
 def instance(name: str, **arguments: Any) -> dict[str, Any]:
@@ -61,5 +64,7 @@ def build_policies(folder: Path) -> dict[str, str]:
         "mixture": build_model(folder / "mixture", "qwen3_moe", moe_intermediate_size=32, **shape),
         "images": build_vlm(folder / "images", "idefics3", num_key_value_heads=2),
     }
+    for name in ("dense", "mixture"):
+        (folder / name / "chat_template.jinja").write_text(_TEMPLATE)
     write_jsonl(folder / "images/rows.jsonl", mixed_rows(folder / "images"))
     return policies

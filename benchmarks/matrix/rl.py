@@ -135,11 +135,13 @@ class RLBench(Bench):
         if case["engine"] in STALE:  # what was sampled ahead is sampled again, from newer weights
             return set()
         # A server's last digits depend on which requests arrive together.
-        return super().repeatable_metrics(case, names - {"kl/engine"} if case["engine"] == "server" else names)
+        unsteady = {"kl/engine", "kl/noise"} if case["engine"] == "server" else set()
+        return super().repeatable_metrics(case, names - unsteady)
 
     def check_outcome(self, case: Case, outcome: Outcome) -> None:
         trained = [row for row in outcome.rows if row["step"]]
         is_resumed = trained[0]["step"] > SAVED_AT
         assert is_resumed or max(row.get("kl/step", 0) for row in trained) > 0, "it learnt nothing"
-        is_exact = case["precision"] == "32-true" and case["engine"] not in STALE
-        assert max(row["kl/engine"] for row in trained) < (1e-7 if is_exact else 1e-2)
+        rounding = 1e-7 if case["precision"] == "32-true" else 1e-2
+        for row in trained:
+            assert row["kl/engine"] < (row["kl/engine_limit"] if row.get("sampling/staleness") else rounding)

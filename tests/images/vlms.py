@@ -20,7 +20,7 @@ TEMPLATE = (
 )
 _TEXT = {"hidden_size": 64, "intermediate_size": 32, "num_hidden_layers": 2, "head_dim": 32, "initializer_range": 0.1}
 _TEXT |= {"num_attention_heads": 2, "num_key_value_heads": 1, "max_position_embeddings": 512}
-_SIGLIP = {"hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+_SIGLIP = {"hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 _SIGLIP |= {"image_size": 32, "patch_size": 8}
 _QWEN_TOWER = {"depth": 2, "hidden_size": 32, "intermediate_size": 16, "num_heads": 1, "out_hidden_size": 64}
 _QWEN_TOWER |= {"patch_size": 4, "num_position_embeddings": 16}

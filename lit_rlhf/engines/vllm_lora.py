@@ -11,6 +11,7 @@ from safetensors import SafetensorError
 from lit_rlhf.engines.adapters import rank_or_layer_obstacle, target_modules, write_adapter
 from lit_rlhf.errors import EngineError, first_line
 from lit_rlhf.host import Adapter, LoraFactors, ModelSource
+from lit_rlhf.models.experts import is_mixture
 from lit_rlhf.models.loading import load_config
 
 _MAX_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # that vLLM can be started with
@@ -24,7 +25,10 @@ def lora_obstacle(adapter: Adapter, source: ModelSource, device: torch.device, d
 
     if device.type != "cpu" and dtype == torch.float32:
         return "its LoRA kernels take only half precision"
-    for name in load_config(source).architectures or ():
+    config = load_config(source)
+    if device.type == "cpu" and is_mixture(config):
+        return "with LoRA it runs experts through Triton, which needs a GPU"
+    for name in config.architectures or ():
         # vLLM runs any other architecture through transformers, with LoRA.
         if name in ModelRegistry.models and not supports_lora(ModelRegistry.models[name].load_model_cls()):
             return f"it has no LoRA for {name}"

@@ -90,6 +90,7 @@ def test_what_vllm_cannot_adapt_is_known_before_it_starts(tiny):
     assert obstacle() is None and obstacle(device=CPU, dtype=torch.float32) is None
     assert obstacle("gpt2") == "it has no LoRA for GPT2LMHeadModel"
     assert "half precision" in obstacle(dtype=torch.float32)
+    assert obstacle("qwen3_moe") is None and "needs a GPU" in obstacle("qwen3_moe", device=CPU)
     assert "max_lora_rank is 512" in obstacle(rank=513) and "another layout" in obstacle(saved=None)
 
 

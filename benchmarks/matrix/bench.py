@@ -51,6 +51,10 @@ class Bench(ABC):
         """The level of `ranks` to resume on."""
         return "fsdp" if case["ranks"] == "one" else "one"
 
+    def rounds_alike(self, case: Case) -> bool:
+        """Whether a resume in place repeats the last digit."""
+        return True
+
     def repeatable_metrics(self, case: Case, names: set[str]) -> set[str]:
         return names - {"experts/max_rank_load"} if case["resume"] == "resized" else names
 
@@ -61,8 +65,9 @@ class Bench(ABC):
         if case.get("task") != "reward":  # which has another head
             assert unbroken.weights.keys() == start.keys()
         is_unchanged = all(torch.equal(start.get(name, weight), weight) for name, weight in unbroken.weights.items())
-        restored = [Event(**event).restored_step for event in unbroken.events if event["step"] == ITERATIONS]
-        assert is_unchanged == (0 in restored)
+        restored = {Event(**event).restored_step for event in unbroken.events if event["step"] == ITERATIONS} - {None}
+        kept = [row for row in unbroken.rows if 0 < row["step"] <= min(restored, default=ITERATIONS)]
+        assert is_unchanged == all(row.get("kl/step") == 0 for row in kept)  # none, or only flat groups
         if case["callbacks"] in ("steering", "resetting"):
             stack = self.matrix.features["callbacks"][case["callbacks"]]["trainer"]["callbacks+"]
             silent = {each["class_path"] for each in stack} - {event["callback"] for event in unbroken.events}
@@ -88,14 +93,18 @@ class Bench(ABC):
         if not names:
             return
         rows, rest = ([{name: row[name] for name in names & row.keys()} for row in run] for run in (resumed.rows, rest))
-        if case["resume"] == "in_place":
+        is_in_place = case["resume"] == "in_place"
+        if is_in_place and self.rounds_alike(case):
             torch.testing.assert_close(rows, rest, atol=0, rtol=0)
             assert resumed.events == [event for event in unbroken.events if event["step"] > SAVED_AT]
             torch.testing.assert_close(resumed.weights, unbroken.weights, atol=0, rtol=0)
-        elif case["precision"] == "32-true":  # in bf16, another layout's rounding draws other tokens
+            return
+        is_fp32 = case["precision"] == "32-true"  # in bf16, other rounding soon draws other tokens
+        if is_in_place or is_fp32:
             torch.testing.assert_close(rows[0], rest[0], atol=1e-4, rtol=1e-2)
-            if not any(event["action"] == "rollback" for event in resumed.events):  # snapshots fit one layout only
-                torch.testing.assert_close(resumed.weights, unbroken.weights, atol=1e-4, rtol=0)
+        rolled_back = any(event["action"] == "rollback" for event in resumed.events)
+        if is_fp32 and (is_in_place or not rolled_back):  # snapshots fit one layout only
+            torch.testing.assert_close(resumed.weights, unbroken.weights, atol=1e-4, rtol=0)
 
     def _finished(self, case: Case, run: Path, *flags: str) -> Outcome:
         codes, log = self._fit(case, run, *flags)

@@ -134,9 +134,12 @@ class RLBench(Bench):
     def repeatable_metrics(self, case: Case, names: set[str]) -> set[str]:
         if case["engine"] in STALE:  # what was sampled ahead is sampled again, from newer weights
             return set()
-        # A server's last digits depend on which requests arrive together.
-        unsteady = {"kl/engine", "kl/noise"} if case["engine"] == "server" else set()
-        return super().repeatable_metrics(case, names - unsteady)
+        return super().repeatable_metrics(case, names)
+
+    def rounds_alike(self, case: Case) -> bool:
+        """vLLM's last digits depend on which requests arrive together."""
+        is_streamed = case["sampling"] in ("turns", "environment") and case["engine"] != "torch"
+        return case["engine"] != "server" and not is_streamed
 
     def check_outcome(self, case: Case, outcome: Outcome) -> None:
         trained = [row for row in outcome.rows if row["step"]]

@@ -147,4 +147,7 @@ class RLBench(Bench):
         assert is_resumed or max(row.get("kl/step", 0) for row in trained) > 0, "it learnt nothing"
         rounding = 1e-7 if case["precision"] == "32-true" else 1e-2
         for row in trained:
-            assert row["kl/engine"] < (row["kl/engine_limit"] if row.get("sampling/staleness") else rounding)
+            if row.get("sampling/staleness"):  # one token that changes its experts can pass the limit
+                assert row["kl/engine"] < row["kl/engine_limit"] or not row["kl/step"], "it was not skipped"
+            else:
+                assert row["kl/engine"] < rounding

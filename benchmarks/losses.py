@@ -74,7 +74,7 @@ class FirstStep(Callback):
         move(module)
 
     def on_before_optimizer_step(self, trainer: Trainer, module: Any, optimizer: Any) -> None:
-        self.outcome = float(trainer.callback_metrics["train/loss"]), gradient(module.network.lm)
+        self.outcome = float(trainer.callback_metrics["train/loss"]), gradient(module.trained_network.lm)
 
 
 def ours(task: str, folder: str, rows: list[dict[str, Any]], options: dict[str, Any]) -> Outcome:

@@ -113,7 +113,8 @@ def fake_cluster(dims, ranks, rank=0):
     try:
         with (
             patch.object(dist.ProcessGroup, "set_timeout"),
-            patch.object(PipelineStage, "_warmup_backward_result", return_value=is_static),  # a vote, by messages
+            # A vote by messages, which torch 2.11 does not hold.
+            patch.object(PipelineStage, "_warmup_backward_result", return_value=is_static, create=True),
             patch.object(dist, "batch_isend_irecv", return_value=[]),  # it would look for the device's backend
             patch.object(propagator, "_propagate_tensor_meta_non_cached", unseen),
             patch.object(DeviceMesh, "_concatenate", _disable_current_modes()(DeviceMesh._concatenate)),

@@ -66,14 +66,16 @@ def kill_one(processes: list[Any], run: Path, seconds: float, dice: random.Rando
         except FileNotFoundError:
             return drafts()
 
-    stale = drafts()
+    stale, launched = drafts(), time.time()
     while processes[0].is_alive() and (time.monotonic() < deadline or (aims and not drafts() - stale)):
         time.sleep(0.002)
     time.sleep(dice.uniform(0, 0.03) * aims)
     if not processes[0].is_alive():
         return None
-    # The whole job, or one rank, whose fellows must then end by themselves.
-    for process in dice.choice([processes, *([each] for each in processes)]):
+    # The whole job, or one rank, whose fellows must then end by themselves. Until they have met, only a launcher
+    # could tell a dead rank from a late one.
+    have_met = any(config.stat().st_mtime > launched for config in run.glob("config.yaml"))
+    for process in dice.choice([processes, *([each] for each in processes if have_met)]):
         process.kill()
     if None in finish(processes, seconds=120):
         raise AssertionError(f"A rank outlived a killed one. See {run}.log.0")

@@ -1,5 +1,6 @@
 """Whole runs with images: sampling, limits, rewards, results, and the commands around them."""
 
+import inspect
 import io
 import json
 from collections import Counter
@@ -9,7 +10,7 @@ from unittest.mock import Mock
 import pytest
 import torch
 import yaml
-from transformers import AutoModelForImageTextToText, AutoProcessor
+from transformers import AutoModelForImageTextToText, AutoProcessor, Idefics3Model
 
 from lit_rlhf import DemonstrationDataModule, RLHFModule, RolloutDataModule, SFTModule, ShardedStrategy, UsageError
 from lit_rlhf.callbacks import recommended
@@ -43,6 +44,10 @@ def prepared(policy, rows, **options):
     return data, data.encoder.encode_images(data.train_batches.prompts)
 
 
+@pytest.mark.skipif(
+    "mm_encoder_outputs" not in inspect.signature(Idefics3Model.forward).parameters,
+    reason="this transformers takes no precomputed image features",
+)
 def test_a_frozen_tower_encodes_each_image_once_for_all_networks_and_epochs(train, monkeypatch):
     encoded, original = Counter(), Vision._through_tower
     monkeypatch.setattr(

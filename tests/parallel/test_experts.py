@@ -121,7 +121,9 @@ def on_each_rank(folder, models, layout, elsewhere):
         for mishap in (mishap for mishap in MISHAPS if mishap[0] == layout):
             results[mishap] = gradients(folder / str(mishap), models, mishap[1], RunsOut(*mishap[2:]), **split())
     for work in (work for each, work in CASES if each == layout and work not in results):
-        with nullcontext() if layout == "2 ranks" and WORK[work][0] != "rl" else loading_whole():
+        # The run that makes the meshes must load in slices, as their order can deadlock.
+        in_slices = not results or (layout == "2 ranks" and WORK[work][0] != "rl")
+        with nullcontext() if in_slices else loading_whole():
             results[work] = gradients(folder / work, models, work, **split())
     report(folder, results)
 

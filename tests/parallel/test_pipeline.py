@@ -137,11 +137,11 @@ def on_each_rank(folder, models, layout, elsewhere):
     results, policy, split = {}, models["qwen3"], functools.partial(on, *LAYOUTS[layout])
     if layout in MAIN:
         recorder = Gradients()
-        with nullcontext() if layout == "2 stages" else loading_whole():
-            run = rolled_back(folder / "PPO", policy, recorder, **split())
+        run = rolled_back(folder / "PPO", policy, recorder, **split())
         results |= {"PPO": recorder.updates[:2], "weights": run.weights(), "held": bytes_held(run)}
         results["traffic"] = traffic(run)
-    with loading_whole():
+    # The run that makes the meshes must load in slices, as their order can deadlock.
+    with loading_whole() if results else nullcontext():
         for work in (work for each, work in CASES if each == layout and work not in results):
             results[work] = gradients(folder / work, models, work, **split())
         if layout in MAIN:

@@ -222,6 +222,7 @@ class Mutating:
         for test in session.items:
             if self.slow_fixtures.isdisjoint(test.fixturenames):
                 self.trace(test)
+        gc.unfreeze()  # the tests freeze the heap, which would hide a module's functions from its Target
         targets = [Target(module) for module in self.paths]
         gc.freeze()  # or a fork's first collection would copy every page
         for target in targets:

@@ -36,7 +36,9 @@ def place(
     remaining = dict(tensor_plan or {})
     experts = {part: style for part, style in (expert_plan or {}).items() if part not in absent}
     # All ranks make a mesh together. Below, each stage would first need one between other gathers, or never.
-    _ = dims.fsdp_mesh, dims.expert_mesh if expert_plan else None
+    _ = dims.fsdp_mesh
+    if expert_plan:
+        _ = dims.expert_mesh
     is_frozen = not any(parameter.requires_grad for parameter in root.parameters())
     for group in (*blocks(root), root):
         unstage(group.modules())
